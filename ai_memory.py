@@ -495,6 +495,7 @@ BUNDLE: str = getattr(sys, "_MEIPASS", "")
 LAUNCHER = "ai-memory.exe" if WINDOWS else "ai-memory"
 HOOK_CODE = "ai-memory-hook.code"  # build.spec's name for this file's first half
 IN_USE = "in-use.lock"
+PIPE_BYTES = 4000
 
 
 def is_single_file() -> bool:
@@ -596,7 +597,7 @@ def child_environment() -> dict[str, str]:
     return environment
 
 
-def spawn(argv: list[str], output: int | None = None) -> Any:
+def spawn(argv: list[str], output: int | None = None, source: int | None = None) -> Any:
     """Start a child that has no console and none of the agent's pipes."""
     environment = child_environment()
     if sys.platform == "win32":
@@ -604,28 +605,34 @@ def spawn(argv: list[str], output: int | None = None) -> Any:
 
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
         null = subprocess.DEVNULL
-        stdout = null if output is None else output
+        stdin, stdout = (null if end is None else end for end in (source, output))
         return subprocess.Popen(
-            argv, stdin=null, stdout=stdout, stderr=null, env=environment, creationflags=flags
+            argv, stdin=stdin, stdout=stdout, stderr=null, env=environment, creationflags=flags
         )
     else:
         streams: list[tuple[Any, ...]] = [
             (os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)
         ]
-        if output is not None:
-            streams[1] = (os.POSIX_SPAWN_DUP2, output, 1)
+        for number, end in enumerate((source, output)):
+            if end is not None:
+                streams[number] = (os.POSIX_SPAWN_DUP2, end, number)
         return os.posix_spawnp(argv[0], argv, environment, file_actions=streams, setpgroup=0)
 
 
 class Child:
     """A program that runs while we do other work, and whose output is collected afterwards."""
 
-    def __init__(self, argv: list[str]) -> None:
+    def __init__(self, argv: list[str], given: bytes = b"") -> None:
+        """`given` is its input, of which a pipe takes PIPE_BYTES with nobody reading."""
+        source, feed = os.pipe()
+        write_all(feed, given[:PIPE_BYTES])
+        os.close(feed)
         pipe, end = os.pipe()
         try:
-            self.process = spawn(argv, end)
+            self.process = spawn(argv, end, source)
         finally:
             os.close(end)
+            os.close(source)
         self.printed: bytes | None = None
         self.reading = _thread.allocate_lock()
         self.reading.acquire()
@@ -727,17 +734,37 @@ def is_wrapper(names: list[str], argv: list[str]) -> bool:
     return is_shell or names[0] == LAUNCHER or names == ["node", "cli.js"]
 
 
-def variable_in_terminals(program: str, daemon_argument: str, name: str) -> dict[str, list[str]]:
-    """A variable's value in each window of a program, by that window's folder. Linux only."""
-    values: dict[str, list[str]] = {}
-    for pid in map(int, filter(str.isdecimal, list_folder("/proc"))):
-        argv = proc_file(pid, "cmdline").decode("utf-8", "replace").split("\0")
-        if os.path.basename(argv[0]) != program or daemon_argument in argv:
-            continue
-        variables = b"\0" + proc_file(pid, "environ")
-        value = variables.partition(utf8(f"\0{name}="))[2].partition(b"\0")[0]
-        values.setdefault(real_path(f"/proc/{pid}/cwd"), []).append(value.decode("latin-1"))
-    return values
+def windows_of_daemon(program: str, argument: str) -> list[tuple[list[str], str, Json]] | None:
+    """Each window's arguments, folder and variables. None unless that daemon started this hook."""
+    if sys.platform == "linux":
+        if argument not in calling_process(program)[1]:
+            return None
+        found = []
+        for pid in map(int, filter(str.isdecimal, list_folder("/proc"))):
+            argv = proc_file(pid, "cmdline").decode("utf-8", "replace").split("\0")
+            if os.path.basename(argv[0]) == program:
+                pairs = proc_file(pid, "environ").decode("utf-8", "replace").split("\0")
+                variables = dict(pair.partition("=")[::2] for pair in pairs)
+                found.append((argv, real_path(f"/proc/{pid}/cwd"), variables))
+    else:
+        unpack_libraries()
+        import psutil
+
+        callers = (parent.as_dict(["cmdline"])["cmdline"] for parent in psutil.Process().parents())
+        if not any(argument in (argv or ()) for argv in callers):
+            return None
+        named = (
+            p
+            for p in psutil.process_iter(["name"])
+            if p.info["name"] in (program, f"{program}.exe")
+        )
+        found = []
+        for process in named:
+            try:
+                found.append((process.cmdline(), process.cwd(), process.environ()))
+            except psutil.Error:
+                continue  # another user's, or it has just ended
+    return [window for window in found if argument not in window[0]]
 
 
 # ==================================================================================================
@@ -745,10 +772,12 @@ def variable_in_terminals(program: str, daemon_argument: str, name: str) -> dict
 #
 # `scrub` takes secrets and <private> blocks out of a text, and only then clips it. A value is a
 # secret by its vendor's shape, by its place, by its name, or by looking random near a word such as
-# "password". The time taken is linear in the text.
+# "password". Once it is known for one, it goes in any wording. In what a session says, a string
+# that looks made up goes too, unless it is shown to be public. The time is linear in the text.
 # ==================================================================================================
 
 REDACTED = "[REDACTED]"
+SHORT_REDACTED = "***"  # where a log is cleaned in place, and has no room for more
 PRIVATE_REST = "[the rest was marked private]"
 
 ESCAPES = Regex(
@@ -826,10 +855,31 @@ VENDOR_PREFIX = Regex(
     r"|x(?:key|smtp)sib-|secret_|figd_|CFPAT-|sl\.|sk\.ey|tfp_|\d{8,10}:AA|\w{14}\.atlasv1\."
     r"|(?=[0-9a-f]{32}-us\d))"
 )
+DIGEST_LABEL = Regex(r"(?i)(?:sha\d+[-:]|h1:|ssh-\w+ AAAA\S*)\Z")
 SHORTEST_BARE_KEY = 32
 # Random too, and no secret: a checksum, a public key, or an id that an API gave.
 NO_KEY = Regex(
-    r"sha\d+[-:]|SHA256:|h1:|AAAA|pk_|phc_|age1|0x|\$|https?:|data:|(?:toolu|srvtoolu|msg|req|call|resp)_"
+    r"sha\d+[-:]|SHA256:|h1:|AAAA|pk_|phc_|age1|0x|\$|https?:|data:"
+    r"|(?:toolu|srvtoolu|msg|req|call|resp|cus|price|prod|sub|evt|pi|ch|acct|org|user)_"
+)
+# What follows a file's name, a folder's or a commit's: ".png", "/src", "~3", "  refs/tags/v1"
+FILE_ENDING = Regex(
+    r"\.[a-z][a-z\d]{0,4}(?![\w.@-]*+@)\b|/[\w.]|[~^]\d|\.\.\w|[ \t]{2,}+\w++[./]\w"
+)
+ID_WORD = (
+    r"(?<!session)(?<!session.)(?<!secret)(?<!secret.)(?:(?<![a-z])|(?<=[a-z]{4}))ids?"
+    r"|hash|digest|checksum|sha\d{1,3}|md5|fingerprint|revision"
+)
+# In lower case: "commit ", "trace_id=", "the hash should be ", "git show ", "/orders/", "action@"
+PUBLIC_LABEL = Regex(
+    rf"(?:(?:{ID_WORD})(?:,? (?!key|token|secret|pass|and|with|or)[a-z]{{1,10}}+){{0,4}}+"
+    r"[^\w\n/]{1,6}+"
+    r"|(?:(?<![a-z])(?:u?uid|guid|sha|rev|ref|tree|blob|object|tag|run|job|pod|head|nonce|etag|tx)s?"
+    r"|commit|thumbprint|integrity|trace|request|container|image|serial|-match|username"
+    r"|(?:public|pub|cache|idempotency|recv)[ _-]?key(?:s|token)?|ssh-(?:rsa|ed25519))"
+    r"(?: is| was| of| at| to)?[^\w\n/]{1,6}+"
+    r"|\bgit (?!.*(?:://|config))[^\n|;&]*[ .]"
+    r"|/[a-z]{3,}s/|/(?:commit|blob|tree|store)/|h1:|\w@|\d\.)\Z"
 )
 # A digest or an id that says what it is. Unlike some of NO_KEY, no password begins so.
 LABELLED_ID = Regex(
@@ -981,6 +1031,19 @@ SECRET_CONTEXTS = {
         "passphrase",
         Regex(r"""passphrase (?:[\w-]{1,20}+ ){0,5}?is:? ("[^"\n]{8,99}+"|'[^'\n]{8,99}+')"""),
     ),
+    "code": (  # the PIN is 4821, --otp=199283, a recovery code 8b9a4-a3fd1
+        "pin otp code puk recovery",
+        Regex(
+            r"\b(?:pin(?! (?:it|to|the|them)\b)|otp|puk|passcode"
+            r"|(?:recovery|backup|2fa) (?:codes?|key))\b"
+            r"[^\n\d]{0,24}?[ =`'\"]((?=[a-z-]*+\d)[a-z\d]{4,6}(?:-[a-z\d]{4,6}){1,5}|\d{4,8}+)"
+            r"(?![\w-]|\.\d)"
+        ),
+    ),
+    "seed phrase": (
+        "seed mnemonic",
+        Regex(r"(?:seed|mnemonic)[^\n:=]{0,40}+[:=]\s?\W?([a-z]{3,8}+(?: [a-z]{3,8}+){11,23}+)"),
+    ),
     "app password": (  # Google shows one as four groups of four letters
         "password",
         Regex(r"app password(?: is)?:? ([a-z]{4}(?: [a-z]{4}){3})(?! ?\w)"),
@@ -1014,8 +1077,9 @@ SECRET_KEY_NAME = Regex(
 NOT_A_VALUE = Regex(
     r"(?a)\$\{|\$\(|\$[A-Z][A-Z_\d]*_[A-Z_\d]+\Z|\$(?:[A-Z_]+|[a-z_]+)\Z|(?:\w+_)?x{3,}\Z|YOUR_[A-Z_]+\b"
     r"|%\w+%\Z|\{\{|\{\w*\}|[{\[(]+\Z|[{\[]\"|<[\w -]+>\Z"
-    r"|\[REDACTED|\W{0,3}\Z|\*+\Z"
-    r"|(?i:true|false|none|null|nil|undefined|str|string|bytes|bool|int|required|optional)\W*\Z"
+    r"|\[REDACTED|\W{0,3}\Z|\*+\Z|#[0-9a-fA-F]{3,8};?\Z|\[[A-Z]++\]\W?\Z|`?<(?:your|\||pass)"
+    r"|id=[a-z]|(?i:your[_-][a-z_-]++\Z)|(?:PASSWORD|PASS|TOKEN)\Z"
+    r"|(?i:true|false|yes|no|read|write|unbound|none|null|nil|undefined|str|string|bytes|bool|int|required|optional)\W*\Z"
     r"|(?:include|omit|same-origin|flag|option|argument"
     r"|[~^v]?\d{1,3}(?:\.\d{1,3}){2})[,.;]?\Z"  # a version
 )
@@ -1024,6 +1088,7 @@ CODE_VALUE = Regex(
     r"|(?:await|new)\Z|(?:[a-z_.]*(?:password|token|secret|_key)|SecretStr"
     r"|Token(?:Kind|Type|Info|Pair)?|[a-z]+(?:\.[a-z]+){2,5}(?:Token|Password|Secret|Key))[,;:)]*\Z"
 )
+SECRET_NAME = Regex(r"[a-z](?:Password|Token|Secret|Key|Hash)\W*\Z")  # hashedPassword
 PLAIN_NAME = Regex(r"[A-Za-z]++(?:[_:.-][A-Za-z]++)*+(?:[_:.-]v?\d\d?)?[,;]?\Z")  # user_profile
 CAMEL_CASE = Regex(r"[a-z]++(?:\.?[A-Z][a-z]++|[._][a-z]++)++[,;)?!]*\Z")
 PROTOCOL_OR_TERM = Regex(r"(?:[A-Z]{2,7}|[A-Za-z]{3,6}\d)\W*\Z")  # EOF, oauth2
@@ -1038,7 +1103,9 @@ DATA_VALUE = Regex(r"(?m)^ +[\w.-]++: ++(\S{4,}+)\r?$")
 
 SHORTEST_PASSWORD = 8
 SHORTEST_KEY = 16
-HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits. A commit has 40 digits
+HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits
+COMMIT_DIGITS = 40
+IS_GIVEN = Regex(r"\W*+(?:is\W++)?\Z")  # "token is ", and not "auth broke after "
 WORDS_IN_REACH = 9
 MOST_ROWS = 50
 # With the rest of its name, as in PASSWORD_DB. In lower case.
@@ -1082,6 +1149,13 @@ HUMAN_PASSWORD = Regex(
     r"(?:.*\d\d|.*\d.*[!@#$%^&*]|.*[!@#$%^&*].*\d|.*[a-z]\d[a-z])"
 )
 PASSPHRASE = Regex(r"[A-Za-z]{3,}+\d?(?:-[A-Za-z]{3,}+\d?){3,}+\Z")  # marble-coffee-monkey-rain
+# AES-256-GCM, api-auth-v3, tls-wildcard-2024, PasswordAuthentication=no
+NAME_OF_THING = Regex(
+    r"\W?(?:[A-Z\d]{2,7}+(?:[-/][A-Z\d]{2,7}+)++|[a-z]++(?:[-_][a-z]++)++[-_](?:v\d++|20\d\d)"
+    r"|[\w.:-]*+[=:][a-z,=.]++|[a-z]*+(?::[\w/-]*+){2,}+)\W?\Z"
+)
+HAS_ADDRESS = Regex(r"\A\W?[a-z]++@[a-z-]++\d?[:/\W]|\A[a-z]++@[a-z-]++\d?\Z|\w:[\w-]++:|/\w*+@v\d")
+WORD_AND_NUMBER = Regex(r"[A-Za-z]{4,}+\d{2,}+\Z")
 CODE_PUNCTUATION = Regex(r"[(){}\[\]<>|\\]")
 # An address, a path, a file, a variable, a date, a version or a flag.
 HAS_MEANING = Regex(
@@ -1101,6 +1175,17 @@ def lower_ascii(text: str) -> str:
     return lowered if len(lowered) == len(text) else text.replace("İ", "i").lower()
 
 
+def is_labelled(text: str, start: int, end: int) -> bool:
+    """Whether it shows, or the name before it does, that it is an id, a digest or a file."""
+    is_wallet_key = end - start == len("0x") + 64
+    if (
+        NO_KEY.match(text, start) and not (is_wallet_key and text.startswith("0x", start))
+    ) or FILE_ENDING.match(text, end):
+        return True
+    start += text[start:end].rstrip("=").rfind("=") + 1  # as in trace_id=VALUE
+    return bool(PUBLIC_LABEL.search(lower_ascii(text[max(0, start - 60) : start])))
+
+
 def is_random(value: str) -> bool:
     """Whether it falls into many short pieces, too few of which could be words."""
     pieces = WORD_PART.findall(value[:200])
@@ -1113,7 +1198,12 @@ def is_random(value: str) -> bool:
 def is_made_up(value: str, is_password: bool) -> bool:
     """Whether a word could be nothing but a key, or a password that someone thought of."""
     shortest = SHORTEST_PASSWORD if is_password else SHORTEST_KEY
-    if len(value) < shortest or HAS_MEANING.match(value) or LABELLED_ID.match(value):
+    if (
+        len(value) < shortest
+        or NOT_A_VALUE.match(value)
+        or HAS_MEANING.match(value)
+        or LABELLED_ID.match(value)
+    ):
         return False
     if is_password:
         return bool(HUMAN_PASSWORD.match(value)) or is_random(value)
@@ -1131,6 +1221,7 @@ class Assignment:
         self.sign = found[2]
         raw = text[found.start(3) : found.end(3)]
         self.value = raw.strip("\\\"'`")
+        self.is_labelled = self.word.lower().startswith("key") and is_labelled(text, *found.span(3))
         self.is_bare = raw[0] not in "\\\"'`"
         self.is_variable = self.word.isupper() and self.sign == "="
         self.is_label = self.is_bare and ":" in self.sign and not self.before.endswith("_")
@@ -1143,7 +1234,9 @@ class Assignment:
         if NOT_A_VALUE.match(self.value) or (self.is_bare and self.is_code()):
             return False
         if name.startswith("key") and not SECRET_KEY_NAME.search(self.before.lower()):
-            return self.holds_some_key()
+            return self.holds_some_key() and not self.is_labelled
+        if name == "secret" and NAME_OF_THING.match(self.value):
+            return False  # the name that a vault or a cluster keeps it under
         if name == "credentials" and HAS_MEANING.match(self.value):
             return False  # a user's address, or the file that they are in
         if name in ("pass", "pwd", "auth") and self.means_something_else():
@@ -1153,13 +1246,17 @@ class Assignment:
     def is_code(self) -> bool:
         if CODE_VALUE.match(self.value):
             return not (UNCLOSED_OR_ODD.search(self.value) and is_random(self.value))
-        return (
-            self.sign.startswith(" ")
-            and bool(CAMEL_CASE.match(self.value))
-            and not is_random(self.value)
-        )
+        is_spaced = self.sign.startswith(" ") or (self.sign == ": " and self.value[-1] in ",;")
+        is_name = CAMEL_CASE.match(self.value) and (is_spaced or SECRET_NAME.search(self.value))
+        return bool(is_name) and not is_random(self.value)
 
     def is_prose(self, name: str) -> bool:
+        if (
+            name == "auth"
+            and (self.goes_on or self.value.rstrip(".*").isalpha())
+            and not is_random(self.value)
+        ):
+            return True
         if name in ("token", "auth") and PROTOCOL_OR_TERM.match(self.value):
             return True
         return self.goes_on and bool(PLAIN_WORD.match(self.value))
@@ -1170,7 +1267,9 @@ class Assignment:
             return False
         if self.word.isupper() and self.before.endswith("_"):
             return not (PLAIN_NAME.match(self.value) and not is_random(self.value))
-        return not self.is_in_word and bool(RANDOM_LOOKING.match(self.value))
+        return (
+            not self.is_in_word and bool(RANDOM_LOOKING.match(self.value)) and is_random(self.value)
+        )
 
     def means_something_else(self) -> bool:
         """`bypass=1`, `--- PASS: TestX`, `pass: 3/4` and `PWD=/home`."""
@@ -1181,16 +1280,23 @@ class Assignment:
         return self.is_label and (self.word.isupper() or bool(PLAIN_WORD.match(self.value)))
 
 
-def shaped_secrets(text: str) -> Iterator[Span]:
+def vendors_tokens(text: str) -> Iterator[Span]:
     for prefix, pattern in TOKENS.items():
         if prefix in text:
             yield from (found.span() for found in pattern.finditer(text))
+
+
+def bare_keys(text: str) -> Iterator[Span]:
     for found in LONG_WORD.finditer(text):
         word = found[0].rstrip(".:")
         named = NAMED_VALUE.match(word)
         key = word[named.end() :] if named else word
-        if is_bare_key(key):
-            yield found.start() + len(word) - len(key), found.start() + len(word)
+        span = found.start() + len(word) - len(key), found.start() + len(word)
+        if is_bare_key(key) and (
+            VENDOR_PREFIX.match(key)
+            or not DIGEST_LABEL.search(text[max(0, span[0] - 20) : span[0]])
+        ):
+            yield span
 
 
 def is_bare_key(word: str) -> bool:
@@ -1282,10 +1388,17 @@ def value_after(text: str, start: int, is_password: bool, known: set[int]) -> Sp
             continue
         span: Span = found.span(found.lastindex)
         value = found[found.lastindex]
-        if found.start() in known or span[0] in known or number > WORDS_IN_REACH:
+        is_blanked = REDACTED[:-1] in value or value.startswith(SHORT_REDACTED)
+        if found.start() in known or span[0] in known or number > WORDS_IN_REACH or is_blanked:
             return None
-        is_close = number <= 2 or text[span[0] - 2 : span[0]] in (": ", "= ", "`\n", ":\n")
-        if is_likely_value(value, is_password, is_close):
+        is_commit = len(value) == COMMIT_DIGITS and not IS_GIVEN.match(text, start, span[0])
+        is_close = (number <= 2 and not is_commit) or text[span[0] - 2 : span[0]] in (
+            ": ",
+            "= ",
+            "`\n",
+            ":\n",
+        )
+        if is_likely_value(value, is_password, is_close) and not is_labelled(text, *span):
             return span
     return None
 
@@ -1296,7 +1409,12 @@ def is_likely_value(value: str, is_password: bool, is_close: bool) -> bool:
         return is_sized_as_key or (is_close and len(value) >= SHORTEST_KEY)
     if is_password and is_close and PASSPHRASE.match(value):
         return True
-    return is_made_up(value, is_password)
+    if not is_made_up(value, is_password) or NAME_OF_THING.match(value):
+        return False
+    if is_close:
+        return not HAS_ADDRESS.search(value)
+    is_long = len(value) >= SHORTEST_KEY and not HAS_ADDRESS.search(value)
+    return bool(WORD_AND_NUMBER.match(value) or PASSWORD_LIKE.match(value)) or is_long
 
 
 def column_below(text: str, start: int) -> Iterator[Span]:
@@ -1326,13 +1444,24 @@ def column_below(text: str, start: int) -> Iterator[Span]:
 
 def secret_spans(text: str) -> list[Span]:
     lowered = lower_ascii(text)
-    spans = [*shaped_secrets(text), *placed_secrets(text, lowered), *named_secrets(text, lowered)]
-    spans += [*nearby_secrets(text, lowered, spans), *passwords_after_logins(text, lowered)]
+    tokens = [*vendors_tokens(text)]
+    spans = [*bare_keys(text), *placed_secrets(text, lowered), *named_secrets(text, lowered)]
+    spans += [
+        *nearby_secrets(text, lowered, tokens + spans),
+        *passwords_after_logins(text, lowered),
+    ]
+    if RECORDING.values is not None:  # a vendor's token is known again by its shape
+        starts = {start for start, _ in tokens}
+        for start, end in sorted(spans)[:MOST_LEARNED_AT_ONCE]:
+            if start not in starts and start + 1 not in starts:
+                learn_value(text[start:end], named_by=lowered[max(0, start - 40) : start])
+    spans += tokens
     wrapped = (WRAPPED_REST.match(text, end) for start, end in spans if end - start >= SHORTEST_KEY)
-    return spans + [rest.span(1) for rest in wrapped if rest and is_random(rest[1])]
+    spans += [rest.span(1) for rest in wrapped if rest and is_random(rest[1])]
+    return spans + KNOWN.spans_in(text)
 
 
-def without_private(text: str) -> str:
+def without_private(text: str, on_block: Callable[[str], None] | None = None) -> str:
     """Drop <private> blocks, which may nest. One that is never closed runs to the end."""
     kept = []
     depth = 0
@@ -1343,15 +1472,26 @@ def without_private(text: str) -> str:
     for tag in tags:
         if depth == 0:
             kept.append(text[position : tag.start()])
+        elif on_block:
+            on_block(text[position : tag.start()])
         depth = max(0, depth + (-1 if tag[1] else 1))
         position = tag.end()
+    if depth and on_block:
+        on_block(text[position:])
     return "".join(kept) + (text[position:] if depth == 0 else PRIVATE_REST)
 
 
 def is_only_named(text: str, tag: Match[str]) -> bool:
     """As in "add a <private> tag"."""
     is_in_code = text[tag.start() - 1 : tag.end() + 1] == f"`{tag[0]}`"
-    return is_in_code or text.startswith((" tag", " element", " block", "タグ", "标签"), tag.end())
+    is_a_noun = (
+        text.endswith((" a ", " the ", " no "), 0, tag.start()) and text[tag.end() :][:1] == " "
+    )
+    return (
+        is_in_code
+        or is_a_noun
+        or text.startswith((" tag", " element", " block", "タグ", "标签"), tag.end())
+    )
 
 
 def without_blocks(text: str) -> str:
@@ -1361,15 +1501,23 @@ def without_blocks(text: str) -> str:
     return PRIVATE_KEY.sub(REDACTED, text) if "PRIVATE KEY" in text or "PuTTY" in text else text
 
 
-def without_secrets(text: str) -> str:
+def with_spans_blanked(text: str, spans: list[Span]) -> str:
     kept = []
     position = 0
-    for start, end in sorted(secret_spans(text)):
+    for start, end in sorted(spans):
         if start >= position:
             quote = text[start] if text[start] in "\"'`" and text[end - 1] == text[start] else ""
             kept += [text[position:start], quote, REDACTED, quote]
         position = max(position, end)
     return "".join(kept) + text[position:]
+
+
+def without_secrets(text: str) -> str:
+    return with_spans_blanked(text, secret_spans(text))
+
+
+def without_known(text: str) -> str:
+    return with_spans_blanked(text, KNOWN.spans_in(text))
 
 
 # What `scrub` made last, so that the door to the logs needn't search it a second time.
@@ -1378,7 +1526,12 @@ MOST_LATELY_SCRUBBED = 64
 
 
 def redacted(text: str) -> str:
-    return text if text in LATELY_SCRUBBED else without_secrets(without_blocks(text))
+    return without_known(text) if text in LATELY_SCRUBBED else without_secrets(without_blocks(text))
+
+
+def holds_secret(text: str) -> bool:
+    """Whether redaction would take anything out of it but a terminal's escapes."""
+    return bool(redacted(text) != ESCAPES.sub("", text))
 
 
 def scrub(text: str, limit: int) -> str:
@@ -1392,6 +1545,292 @@ def scrub(text: str, limit: int) -> str:
     if len(LATELY_SCRUBBED) >= MOST_LATELY_SCRUBBED:
         LATELY_SCRUBBED.clear()
     LATELY_SCRUBBED.add(kept := clip_bytes(kept, limit))
+    return kept
+
+
+# --- Known values: what was once seen to be secret, in whatever words it comes again --------------
+
+MOST_LEARNED_AT_ONCE = 60
+MOST_SESSION_VALUES = 200
+ANCHOR_LETTERS = 4
+LONGEST_VALUE = 400
+PUNCTUATION_BYTES = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+VALUE_EDGES = " \t\r\n\\\"'`,;.()[]{}<>"
+# "Lantern2005x", "p@ssword", "marble-coffee-monkey", "48213907": no everyday word or name is so.
+DISTINCTIVE = Regex(
+    r"(?=\D*+\d)(?=[^A-Za-z]*+[A-Za-z]).{7}|(?=.*\w[!@#$%^&*+]).{8}|(?:\d[ -]?){8}|[a-z]{14}"
+    r"|(?:[A-Za-z]{3,}+[ -]){2}[A-Za-z]{3}"
+)
+# People use them as passwords for a test, and every project has them in earnest too.
+STAND_INS = "password passwd secret changeme example default testing postgres redacted"
+# DB_PASSWORD=VALUE, "api_key": "VALUE" or a URL with a login, in text that is seen and not stored.
+SETTING_LINE = Regex(
+    r"(?im)^[^\n=:]{0,80}?(?:pass(?:word|wd|phrase)?|_pwd?|secret|token|key|auth)\w{0,12}+[\"']?"
+    r""" ?[=:] ?(?:"[^"\n]{6,400}+"|'[^'\n]{6,400}+'|[^\s"'(\[<]{6,400}+),?[ \t]*+(?:#.*+)?\r?$"""
+    r"|://[^\s/:@]{0,99}+:[^\s@]{6,400}+@\w"
+)
+PRIVATE_PART = Regex(r"""[^\s"'`,;=:()<>]++""")
+VARIABLE_NAME = Regex(r"[A-Z]++(?:_[A-Z\d]++)++\Z|[a-z]++(?:_[a-z]++)++\Z")
+VALUE_JOINT = Regex(r"[:;,=]|%(?=[A-Z][a-z])")
+PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
+UNSTORED_WINDOW = 16 * 1024
+UNSTORED_HINTS = ("pass", "_pw", "secret", "token", "key", "auth", "://")
+SHORTEST_WORD = 5
+LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
+# In lower case, what stands before a value that is no word of the prose around it.
+SURE_PLACE = Regex(r"""(?:(?:pass|pw)\w*+(?:\W{1,4}| is:? \W?)|\w=["']?|://\S++| -p ?)\Z""")
+
+
+def skeleton_of(text: str) -> bytes:
+    """Its letters and digits, which stay the same when it is quoted, escaped or capitalised."""
+    return utf8(text).lower().translate(None, PUNCTUATION_BYTES)
+
+
+class KnownValues:
+    """The values that this machine has seen to be secret or private, as keyed digests.
+
+    The file has the key, and then an entry on each line. An entry opens with an anchor: its first
+    letters, each cut down to one of 16 shades. A text is shaded in one call, and a digest is tried
+    only where an anchor stands.
+    """
+
+    def __init__(self) -> None:
+        self.keep_in("")
+
+    def keep_in(self, path: str) -> None:
+        self.path = path
+        self.size = 0
+        self.key = self.shades = b""
+        self.entries: list[str] = []
+
+    def refresh(self) -> None:
+        """Other processes learn values too."""
+        size = os.path.getsize(self.path) if os.access(self.path, os.R_OK) else 0
+        if size != self.size:
+            key, *lines = read_file(self.path).decode("latin-1").split("\n")
+            self.key = utf8(key[:64])
+            noise = b"".join(blake2b(bytes([n]), key=self.key).digest() for n in range(4))
+            self.shades = noise.translate(b"0123456789abcdef" * 16)
+            self.entries = [line for line in lines[:-1] if line.count(" ") == 5]
+            self.size = size
+
+    def sum_of(self, skeleton: bytes) -> str:
+        return blake2b(skeleton, digest_size=8, key=self.key).hexdigest()
+
+    def entry_for(self, value: str, is_word: bool) -> str:
+        """Its anchor, length and digest, how it may stand, and the signs at each of its ends."""
+        self.refresh()
+        if not self.key:
+            with Lock(self.path) as file:
+                if not file.read():
+                    file.overwrite(os.urandom(32).hex().encode() + b"\n")
+            self.refresh()
+        skeleton = skeleton_of(value)
+        anchor = skeleton[:ANCHOR_LETTERS].translate(self.shades).decode()
+        manner = ("w" if is_word else "-") + ("s" if len(value.split()) > 1 else "-")
+        signs = PUNCTUATION_BYTES.decode()
+        lead, trail = (
+            len(value) - len(rest) for rest in (value.lstrip(signs), value.rstrip(signs))
+        )
+        return f"{anchor} {len(skeleton)} {self.sum_of(skeleton)} {manner} {lead} {trail}"
+
+    def add(self, value: str, is_lasting: bool, is_word: bool = False) -> None:
+        """One that isn't lasting counts only in the session that is being recorded."""
+        own = RECORDING.values
+        if (
+            own is None
+            or not self.path
+            or not ANCHOR_LETTERS <= len(skeleton_of(value)) <= LONGEST_VALUE
+        ):
+            return
+        entry = self.entry_for(value, is_word or len(value) < SHORTEST_PASSWORD)
+        if is_lasting and entry not in self.entries:
+            append_lines(self.path, utf8(entry + "\n"))
+            RECORDING.has_learned = True
+        elif not is_lasting and entry not in own:
+            own[:] = [*own[1 - MOST_SESSION_VALUES :], entry]
+
+    def places_in(self, skeleton: bytes, entries: Iterable[str]) -> Iterator[tuple[int, int, str]]:
+        shaded = skeleton.translate(self.shades).decode()
+        for entry in entries:
+            start = shaded.find(entry[:ANCHOR_LETTERS])
+            while start >= 0:
+                _, length, summed, rest = entry.split(" ", 3)
+                if self.sum_of(skeleton[start : start + int(length)]) == summed:
+                    yield start, start + int(length), rest
+                start = shaded.find(entry[:ANCHOR_LETTERS], start + 1)
+
+    def spans_in(self, text: str) -> list[Span]:
+        self.refresh()
+        entries = self.entries + (RECORDING.values or []) if self.key else ()
+        if not (places := [*self.places_in(skeleton_of(text), entries)] if entries else ()):
+            return []
+        letters = [n for n, letter in enumerate(text) for _ in skeleton_of(letter)]
+        spans = (span_of_value(text, letters[a], letters[b - 1] + 1, rest) for a, b, rest in places)
+        return [span for span in spans if span]
+
+
+def span_of_value(text: str, start: int, end: int, about: str) -> Span | None:
+    """With the signs at its ends. None where its letters only happen to follow each other."""
+    manner, lead, trail = about.split()
+    is_in_word = any(
+        c.isascii() and c.isalnum() for c in text[max(0, start - 1) : start] + text[end : end + 1]
+    )
+    if ("w" in manner and is_in_word) or ("s" not in manner and " " in text[start:end]):
+        return None
+    before, after = text[max(0, start - int(lead)) : start], text[end : end + int(trail)]
+    signs = "!@#$%^&*+=?_~/-"
+    return start - len(before) + len(before.rstrip(signs)), end + len(after) - len(
+        after.lstrip(signs)
+    )
+
+
+class Recording(_thread._local):
+    """What this thread is recording. Values are learned, and strings doubted, only meanwhile."""
+
+    values: list[str] | None = None  # the entries that count only in this session
+    public: list[str] = []  # digests of the strings that were shown to be public
+    vouch: Callable[[list[str]], str] | None = None  # gives a text with those that are
+    has_learned = False
+
+
+KNOWN = KnownValues()
+RECORDING = Recording()
+
+
+def learn_value(found: str, named_by: str = "", only_lasting: bool = False) -> None:
+    """An everyday word would be blanked wherever it is used, so it counts for one session only."""
+    value = found.strip(VALUE_EDGES)
+    if len(parts := VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
+        for part in filter(DISTINCTIVE.match, parts):
+            learn_value(part, only_lasting=True)
+    if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
+        return
+    is_code = CODE_VALUE.match(value) or CAMEL_CASE.match(value) or VARIABLE_NAME.match(value)
+    if (
+        is_random(value)
+        and len(value) >= SHORTEST_KEY
+        or (DISTINCTIVE.match(value) and not is_code)
+    ):
+        for spelling in {value, percent_encoded(value), PERCENT_ESCAPE.sub(percent_decoded, value)}:
+            KNOWN.add(spelling, is_lasting=True)
+    elif not (only_lasting or is_code) and is_surely_a_value(value, named_by):
+        KNOWN.add(value, is_lasting=False, is_word=True)
+
+
+def is_surely_a_value(word: str, named_by: str) -> bool:
+    """As opposed to a word of the prose around it, or one that the project uses in earnest."""
+    if word.isdigit():
+        return True
+    is_usual = word.lower() in f"{STAND_INS} {named_by}" or len(skeleton_of(word)) < SHORTEST_WORD
+    return not is_usual and bool(SURE_PLACE.search(named_by))
+
+
+def percent_encoded(value: str) -> str:
+    return "".join(c if c.isalnum() or c in "-_.~" else f"%{ord(c):02X}" for c in value)
+
+
+def percent_decoded(escape: Match[str]) -> str:
+    return chr(int(escape[1], 16))
+
+
+def learn_private(block: str) -> None:
+    """The whole of it and each value in it for good. Its lines and words, for the session."""
+    whole = block.strip(VALUE_EDGES)
+    KNOWN.add(whole, is_lasting=len(whole) > SHORTEST_WORD, is_word=not DISTINCTIVE.match(whole))
+    words = [word.strip(VALUE_EDGES) for word in PRIVATE_PART.findall(whole)]
+    for word in words[:MOST_LEARNED_AT_ONCE]:
+        is_rare = (
+            len(words) <= LONGEST_REMARK and len(word) > SHORTEST_WORD and word not in STAND_INS
+        )
+        if DISTINCTIVE.match(word) and not CODE_VALUE.match(word):
+            KNOWN.add(word, is_lasting=True, is_word=True)
+        elif is_rare or DIGIT.search(word) or (word.istitle() and word != words[0]):
+            KNOWN.add(word, is_lasting=False, is_word=True)
+    for line in whole.splitlines()[:MOST_LEARNED_AT_ONCE]:
+        if line != whole and len(line.split()) > 2:
+            KNOWN.add(line.strip(VALUE_EDGES), is_lasting=False, is_word=True)
+
+
+def learn_from_unstored(text: str) -> None:
+    """From a file or an output that is seen and not kept: the agent may well repeat a value."""
+    text = text[:UNSTORED_WINDOW]
+    lowered = lower_ascii(text)
+    if RECORDING.values is None or not any(map(lowered.__contains__, UNSTORED_HINTS)):
+        return
+    for found in [*SETTING_LINE.finditer(text)][:MOST_LEARNED_AT_ONCE]:
+        line = found[0]
+        lowered = lower_ascii(line)
+        if not any(vendors_tokens(line)):
+            for start, end in (*placed_secrets(line, lowered), *named_secrets(line, lowered)):
+                learn_value(line[start:end], only_lasting=True)
+
+
+# --- Doubtful strings: in a session's words, one stays only if it is shown to be public -----------
+
+LONG_STRING = Regex(r"(?a)(?<![\w+-])(?=[A-Za-z_+-]*+\d|[A-Za-z]{20})[\w+-]{16,}+")
+UUID = Regex(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+LONG_HEXADECIMAL = Regex(r"(?i)(?<![a-z\d])(?=\d*+[a-f])(?=[a-f]*+\d)[\da-f]{20,}+(?![a-z])")
+
+CLOUD_ID = Regex(r"[a-z]{1,8}+-[\da-f]{17}\Z")  # i-047cc4733a86d85fa
+SHORT_FLAG = Regex(r" -[tkpP] \Z")
+DIGIT = Regex(r"\d")
+NAME_JOINT = Regex(r"[_./:\\-]+")
+# Not a size or a standard's number, as names have.
+OWN_NUMBER = r"(?!(?:16|32|64|128|192|256|384|512|1024|2048|4096|8601|25519|0\d)(?!\d))\d{2,8}+"
+# Lantern@2005, Sunset7232, coralPlum80, Marble22garden, and `-P garden27`
+PASSWORD_LIKE = Regex(
+    r"(?a)(?<![\w/.@#$%^&!+-])(?=[A-Za-z!@#$%^&*._-]{0,40}+\d)(?:"
+    r"(?![a-z][\w.-]*+[@#][\w.-]++(?![!@#$%^&*])|[\w.-]++@[\w-]++\.|\w*+%[0-9A-F]{2}\w*+%)"
+    r"(?=[\w.-]*+[!@#$%^&]|[A-Z]\w*+\*(?!\*))(?=\W?[A-Za-z][a-z]{2})"
+    r"[\w!@#$%^&*-]{7,40}(?<!\*\*)(?<!\*(?=\*))"
+    rf"|(?=[\w.]{{8}})(?:[A-Z][a-z]{{2,}}+|[a-z]{{3,}}+(?=[A-Z]|\d{{4}}|\d\d[a-z]{{4}}))"
+    rf"(?:[._]?[A-Z][a-z]{{2,}}+)?_?{OWN_NUMBER}(?:[A-Za-z][a-z]{{3,}}+)?"
+    rf"|(?<= -[A-Za-z] )[a-z]{{5,}}+{OWN_NUMBER}"
+    r")(?![\w(\[{/-]|\.\w|=)"
+)
+
+
+def doubtful_spans(text: str) -> list[Span]:
+    """A label vouches for a string wherever else it stands in the text."""
+    drawn = [found for found in LONG_STRING.finditer(text) if looks_drawn(text, found)]
+    found = [*drawn, *PASSWORD_LIKE.finditer(text)] if DIGIT.search(text) else drawn
+    labelled = {each[0] for each in found if is_labelled(text, *each.span())}
+    return [each.span() for each in found if each[0] not in labelled]
+
+
+def looks_drawn(text: str, found: Match[str]) -> bool:
+    """As a key is drawn by chance. A name with a random part, such as a pod's, is not."""
+    word = found[0]
+    if UUID.search(word):  # an id by its form, unless a program takes it for an option
+        return bool(SHORT_FLAG.search(text, max(0, found.start() - 4), found.start()))
+    if LONG_HEXADECIMAL.search(word):
+        return True
+    parts = NAME_JOINT.split(word)
+    in_words = sum(len(part) for part in parts if part.isalpha() and part.islower())
+    is_mixed = any(len(part) >= 10 and not part.isdigit() and is_random(part) for part in parts)
+    return is_mixed and 3 * in_words <= len(word) and is_random(word) and not CLOUD_ID.match(word)
+
+
+def without_doubtful(text: str) -> str:
+    """The verdict on each string is kept, so that a hook and the transcript agree on it."""
+    spans = doubtful_spans(text) if RECORDING.values is not None else []
+    strings = {text[start:end]: digest(text[start:end], 4) for start, end in spans}
+    unknown = [string for string, mark in strings.items() if mark not in RECORDING.public]
+    vouched = RECORDING.vouch(unknown) if unknown and RECORDING.vouch else ""
+    for string in unknown[:MOST_LEARNED_AT_ONCE]:
+        if string in vouched:
+            RECORDING.public[:] = [*RECORDING.public[1 - MOST_SESSION_VALUES :], strings[string]]
+        else:
+            KNOWN.add(string, is_lasting=False, is_word=True)
+    doubted = {string for string in unknown if string not in vouched}
+    return with_spans_blanked(text, [span for span in spans if text[span[0] : span[1]] in doubted])
+
+
+def recorded(text: str, limit: int) -> str:
+    """`scrub`, for a session's words."""
+    kept = clip_bytes(without_doubtful(scrub(text, limit + LONGEST_VALUE)), limit)
+    LATELY_SCRUBBED.add(kept)
     return kept
 
 
@@ -1438,8 +1877,18 @@ def data_folder_of_program() -> str:
     return beside if os.path.isdir(beside) else ""
 
 
+def is_on(value: object) -> bool:
+    """Only a clear yes. Whoever writes "disabled" or "none" means no."""
+    return str(value).strip().lower() in ("true", "1", "yes", "on")
+
+
 def is_off(value: object) -> bool:
     return str(value).strip().lower() in ("false", "0", "no", "off")
+
+
+def is_switched_off(variable: str | None) -> bool:
+    """For the value of a variable whose switch is on unless it is set."""
+    return bool(variable and variable.strip()) and not is_on(variable)
 
 
 def lower_keys(table: Json) -> Json:
@@ -1490,6 +1939,10 @@ class Store:
 
     def path(self, *parts: str) -> str:
         return os.path.join(self.folder, *parts)
+
+    def open_known_values(self) -> None:
+        """For the one store that this process works on."""
+        KNOWN.keep_in(self.path("local", "secrets"))
 
     def stored_format(self) -> int:
         stored = read_file(self.path("journal", "FORMAT")).strip()
@@ -1555,11 +2008,11 @@ class Store:
             settings = self.read_toml(self.path("settings.toml"))
         except (AiMemoryError, PermissionError):
             return usually
-        return not is_off(as_dict(settings.get(table)).get(key, usually))
+        return is_on(as_dict(settings.get(table)).get(key, usually))
 
     def shows_notices(self) -> bool:
         if variable := os.environ.get("AI_MEMORY_NOTICES"):
-            return not is_off(variable)
+            return is_on(variable)
         return self.is_on("handoff", "notices", usually=True)
 
     def warn(self, message: str) -> None:
@@ -1590,18 +2043,23 @@ def program_for(store: Store, in_powershell: bool = WINDOWS) -> str:
 
 CAPTURE_KEYS = ("enabled", "ignore_paths")
 MARKER_KEYS = ("capture", "project", "workspace", *CAPTURE_KEYS)
-TOML_KEYS = ("handoff", "bridge", "sync", *MARKER_KEYS)
+TOML_KEYS = ("handoff", "bridge", "sync", "mcp", *MARKER_KEYS)
 PRIVACY_WORDS = ("capt", "ignor", "exclu", "disab", "priva", "persist", "record")
 
 
 # --- Projects: which memory a folder belongs to, and what may be captured there -------------------
 
 MARKER = ".ai-memory.toml"
+PERSIST = "AI_MEMORY_PERSIST"
 MISNAMED_MARKERS = (
     ".ai-memory.toml.txt",  # as Notepad saves it
     *("ai-memory.toml", ".ai_memory.toml", ".aimemory.toml", ".AI-MEMORY.TOML", ".ai-memory.tml"),
 )
 MOST_IGNORE_PATHS = 128
+QUOTABLE_BYTES = 64 * 1024  # of an ignored file
+MOST_FIGURES = 1000
+FIGURE = Regex(r"(?<![\w.+-])(?:\d{5,}+|[\w.+-]{1,64}+@[\w-]++(?:\.[\w-]++)++)")
+THOUSANDS = Regex(r"(?<=\d),(?=\d{3}\b)")
 
 ORIGIN_URL = Regex(
     r'(?im)^[ \t]*\[remote\s+"origin"\](?:.*+\n(?![ \t]*\[))*?[ \t]*url[ \t]*=[ \t]*'
@@ -1611,6 +2069,7 @@ REMOTE_PARTS = Regex(
     r"(?:[\w+]+://(?:.*@)?([^/:@]+)(?::\d*)?/|(?:[^/]*@)?([^/:@\\]{2,}):(?!//))(.+)"
 )
 SEVERAL_GLOBS = Regex(r"[,;\n]|\*.* \S*\*")  # "secrets/**, *.pem" would match nothing
+UNKNOWN_IN_GLOB = Regex(r"[\[\]{}|]|\A\s*[!^]|\$[{A-Z]|%\w+%|\$\Z")  # it would match only itself
 OTHER_DOOR = Regex(r"\A(?:www|ssh|altssh)\.(?=.+\.)")  # ssh.github.com
 # "Host work", and below it "HostName github.com"
 SSH_HOST = Regex(
@@ -1757,19 +2216,21 @@ def marker_in(folder: str) -> str:
     return next((path for path in paths if os.access(path, os.F_OK)), "")
 
 
-def find_roots(folder: str) -> tuple[str, str]:
-    """The nearest marker, and the nearest folder with a `.git`, each "" if there is none."""
-    marker = checkout = ""
+def find_roots(folder: str) -> tuple[list[str], str]:
+    """The markers over a folder, nearest first, and the nearest folder with a `.git` or ""."""
+    markers = []
+    checkout = ""
     home = path_key(home_folder())
     for above in self_and_parents(folder):
-        marker = marker or marker_in(above)
+        if marker := marker_in(above):
+            markers.append(marker)
         at_home = path_key(above) == home
         # Dotfiles kept in a repository at home must not make one project of everything below.
         if not checkout and (above == folder or not at_home):
             checkout = above if os.path.exists(os.path.join(above, ".git")) else ""
-        if at_home or (marker and checkout):
+        if at_home:
             break
-    return marker, checkout
+    return markers, checkout
 
 
 def place_of(store: Store, folder: str) -> str:
@@ -1838,24 +2299,27 @@ class Checkout:
 class Project(Checkout):
     """A folder's project, its checkout, and the capture policy in force there."""
 
-    def __init__(self, store: Store, cwd: str) -> None:
+    def __init__(self, store: Store, cwd: str, is_probe: bool = False) -> None:
+        """A probe tells only which id its own records give it, and looks at no other checkout."""
         self.store = store
         self.cwd = real_path(cwd)
-        marker, checkout = find_roots(self.cwd)
-        self.marker_folder = os.path.dirname(marker)
+        markers, checkout = find_roots(self.cwd)
         self.ignored: list[list[str]] = []
+        self.withheld: set[str] = set()  # digests of the figures in ignored files that were met
         self.policies: dict[str, Project | None] = {}  # of other folders that have been asked about
         self.repository = repository = Repository(checkout) if checkout else None
-        marker = marker or self.main_checkouts_marker()
-        name = self.read_marker(marker) if marker else ""
+        tables = self.read_markers(markers, cwd)
+        marker = markers[0] if markers else marker_in(self.in_main_checkout(checkout) or self.cwd)
+        self.marker_folder = os.path.dirname(marker) if markers else marker and checkout
+        name = name_in(tables.get(marker, {}))
         self.branch = repository.branch if repository else ""
         self.root = self.choose_root(checkout, is_named=bool(name))
         self.place = place_of(store, self.root)
-        self.identify(Registry(store), name)
+        self.identify(Registry(store), name, is_probe)
         names = dict.fromkeys((self.name, name or os.path.basename(self.root)))
         self.namesakes = [*map(namesake_id, names)]
 
-    def identify(self, registry: Registry, name: str) -> None:
+    def identify(self, registry: Registry, name: str, is_probe: bool) -> None:
         """By its name, else its remote, else the id that its repository had, else its place."""
         repository = self.repository
         below = relative_to(self.root, repository.root) if repository else ""
@@ -1865,9 +2329,18 @@ class Project(Checkout):
         self.records = registry.records_of(signs, home)
         by_place = registry.id_for_place(home, signs, self.records)
         remotes = [spelling + suffix for spelling in origin_spellings(self.store, repository)]
-        self.own_ids = [*map(project_id, remotes), *(r["project"] for r in self.records[::-1])]
+        present = [*map(project_id, remotes)]
+        former = [record["project"] for record in since_parting(self.records)[::-1]]
+        is_apart = not is_probe and registry.is_spin_off(self.records, present)
+        self.own_ids = present if is_apart else present + former
         unnamed = self.own_ids[0] if self.own_ids else by_place
-        self.record = {"kind": "repository", "signs": signs, "project": unnamed, "place": home}
+        self.record: Json = {
+            "kind": "repository",
+            "signs": signs,
+            "project": unnamed,
+            "place": home,
+        }
+        self.record |= {"apart": True} if is_apart else {}
         self.id = project_id(named_identity(name)) if name else unnamed
         self.earlier_ids = [unnamed, by_place]
         if home != composed(home):
@@ -1882,8 +2355,15 @@ class Project(Checkout):
         last = self.records[-1] if self.records else {}
         is_news = any(last.get(field) != value for field, value in self.record.items())
         if is_news and any(self.record["signs"]):
+            former = next((r["project"] for r in self.records[::-1] if r["project"] != self.id), "")
             self.records.append(self.record)
             append_to_registry(self.store, {**self.record, "host": digest(host_name(), 4)})
+            if "apart" in self.record and self.id == self.record["project"]:
+                notice = (
+                    f"{self.name} is now a project of its own, since another checkout uses its old"
+                    f" remote; if it was only renamed, run `projects merge {former} {self.id}`"
+                )
+                leave_notice(self.store, self.id, notice)
 
     def was_at(self, place: str) -> bool:
         """Now, or before it was moved, unless another clone has taken that place."""
@@ -1901,49 +2381,86 @@ class Project(Checkout):
             return marker if marker and relative_to(marker, checkout) else checkout
         return marker if marker and (is_named or marker != home_folder()) else self.cwd
 
-    def main_checkouts_marker(self) -> str:
-        """A worktree under none follows that one, which may not be committed."""
+    def in_main_checkout(self, path: str) -> str:
+        """For a path in a linked worktree, the same one there. Otherwise ""."""
         repository = self.repository
         if not repository or repository.main_root == repository.root:
             return ""
-        marker = marker_in(repository.main_root)
-        self.marker_folder = repository.root if marker else ""
-        return marker
+        below = relative_to(path, repository.root)
+        return "" if below is None else native_path(os.path.join(repository.main_root, below))
 
-    def read_marker(self, path: str) -> str:
-        """Take the policy from the marker, and return the project's name if it gives one."""
+    def lines_of_markers(self, markers: list[str], given_cwd: str) -> list[list[str]]:
+        """Each way up from the folder, nearest first: its own, through links, and for a worktree
+        that of its main checkout, whose markers may not be committed."""
+        lines = [markers]
+        if self.repository and (twin := self.in_main_checkout(self.cwd)):
+            theirs = find_roots(twin)[0]
+            own = [path for path in markers if relative_to(path, self.repository.root)]
+            main = [path for path in theirs if relative_to(path, self.repository.main_root)]
+            lines = [own + theirs, own + main + markers]
+        if os.path.isdir(self.cwd) and path_key(linked := native_path(given_cwd)) != path_key(
+            self.cwd
+        ):
+            lines.append(find_roots(linked)[0])
+        # The user's own marker, at home, stands over every folder.
+        users = [path for path in [marker_in(home_folder())] if path]
+        return [line + users for line in lines]
+
+    def read_markers(self, markers: list[str], given_cwd: str) -> dict[str, Json]:
+        """Take the policy from them: the nearest `enabled` holds, and every `ignore_paths`."""
+        lines = self.lines_of_markers(markers, given_cwd)
+        tables = {path: self.read_marker(path) for path in {p: p for line in lines for p in line}}
+        for line in lines:
+            captures = (as_dict(tables[path].get("capture")) for path in line)
+            nearest = next(
+                (capture["enabled"] for capture in captures if "enabled" in capture), True
+            )
+            self.captures = self.captures and is_on(nearest)
+        return tables
+
+    def read_marker(self, path: str) -> Json:
         try:
             if os.path.basename(path) != MARKER or not os.path.isfile(path):
                 raise AiMemoryError(f"{path} is not read as settings; make it a file, {MARKER}")
             table = self.store.read_toml(path)
-            capture = capture_table(path, table)
-            self.ignored = [self.glob_parts(glob) for glob in ignore_paths(path, capture)]
+            globs = ignore_paths(path, capture_table(path, table))
         except (AiMemoryError, PermissionError) as error:
             self.problem = f"{error}. Nothing is captured until then"  # it may have said "off"
-            return ""
-        self.captures = not is_off(capture.get("enabled"))
-        name = first_text(table, "project").strip()
-        workspace = first_text(table, "workspace")
-        return f"{workspace}/{name}" if name and workspace not in ("", "default") else name
-
-    def glob_parts(self, glob: str) -> list[str]:
-        """As in .gitignore, a bare name matches at any depth, and a folder covers its contents."""
-        glob = glob.strip().replace("\\", "/").rstrip("/")
-        whole = absolute_in(glob if "/" in glob else f"**/{glob}", self.marker_folder)
-        return [*whole.lower().split("/"), "**"]
+            return {}
+        folder = os.path.dirname(path)
+        self.ignored += [glob_parts(glob, folder) for glob in globs]
+        if folder == home_folder():  # its bare names hold outside it too
+            self.ignored += [
+                ["**", *glob_parts(glob, "")[-2:]] for glob in globs if "/" not in glob.rstrip("/")
+            ]
+        return table
 
     def ignores(self, path: str, cwd: str) -> bool:
-        """By this folder's marker, or by one that stands over the path."""
+        """By the markers over this folder, or by one that stands over the path."""
         whole = absolute_in(path, cwd)
-        return self.matches_globs(whole) or any(
+        is_ignored = self.matches_globs(whole) or any(
             not allows_capture(other) or other.matches_globs(whole)
             for other in self.policies_over(whole)
         )
+        if is_ignored:
+            self.note_figures(whole)
+        return is_ignored
+
+    def note_figures(self, ignored: str) -> None:
+        """By which a line that quotes from that file is known, though it doesn't name it."""
+        file = native_path(ignored)
+        if ignored.startswith("//") or not (os.path.isfile(file) and os.access(file, os.R_OK)):
+            return
+        with open(file, "rb") as opened:
+            text = opened.read(QUOTABLE_BYTES).decode("latin-1")
+        self.withheld.update(figures_in(text))
+        learn_from_unstored(text)
 
     def matches_globs(self, whole: str) -> bool:
         if not self.ignored:
             return False
-        spellings = {whole.lower(), slashed(real_path(whole)).lower()}
+        paths = (whole, real_path(whole), self.in_main_checkout(whole) or whole)
+        spellings = {composed(slashed(path)).lower() for path in paths}
         return any(
             wildcard_match(glob, spelling.split("/"), "**", name_matches)
             for spelling in spellings
@@ -1972,6 +2489,36 @@ class Project(Checkout):
         return scrub(below or whole, 512)
 
 
+def name_in(marker: Json) -> str:
+    name = first_text(marker, "project").strip()
+    workspace = first_text(marker, "workspace")
+    return f"{workspace}/{name}" if name and workspace not in ("", "default") else name
+
+
+def glob_parts(glob: str, folder: str) -> list[str]:
+    """As in .gitignore, a bare name matches at any depth, and a folder covers its contents."""
+    glob = glob.strip().replace("\\", "/").rstrip("/")
+    whole = absolute_in(glob if "/" in glob else f"**/{glob}", folder)
+    return [*composed(whole).lower().split("/"), "**"]
+
+
+def since_parting(records: list[Json]) -> list[Json]:
+    """A repository's records from when it last became a project of its own."""
+    starts = [number for number, record in enumerate(records) if record.get("apart")]
+    return records[max(starts, default=0) :]
+
+
+def ids_by_place(records: list[Json]) -> set[str]:
+    """Those that a repository has while it has no remote. Clones of its folder have them too."""
+    return {project_id(composed(record["place"])) for record in records}
+
+
+def figures_in(text: str) -> list[str]:
+    """Digests of its long numbers and addresses, with and without separators for thousands."""
+    found = FIGURE.findall(f"{text} {THOUSANDS.sub('', text)}")
+    return [digest(figure, 4) for figure in found[:MOST_FIGURES]]
+
+
 def possible_paths(text: str) -> set[str]:
     parts: set[str] = set()
     for word in {*PATH_WORD.findall(text), *QUOTED_PATH.findall(text)}:
@@ -1989,7 +2536,7 @@ def allows_capture(project: Checkout) -> bool:
 
 def may_capture(project: Checkout) -> bool:
     """By that, and by the environment of this process."""
-    return allows_capture(project) and not is_off(os.environ.get("AI_MEMORY_PERSIST"))
+    return allows_capture(project) and not is_switched_off(os.environ.get(PERSIST))
 
 
 def origin_spellings(store: Store, repository: Repository | None) -> list[str]:
@@ -2015,8 +2562,8 @@ def capture_table(marker: str, table: Json) -> Json:
         or table.keys() & CAPTURE_KEYS
     ):
         raise AiMemoryError(f"{marker} takes `enabled` and `ignore_paths`, under [capture]; fix it")
-    enabled = str(capture.get("enabled", True)).lower()
-    if not is_off(enabled) and enabled not in ("true", "1", "yes", "on"):
+    enabled = capture.get("enabled", True)
+    if not is_off(enabled) and not is_on(enabled):
         raise AiMemoryError(f"enabled in {marker} must be true or false")
     return capture
 
@@ -2028,6 +2575,10 @@ def ignore_paths(marker: str, capture: Json) -> list[str]:
     if not is_list or any(map(SEVERAL_GLOBS.search, globs)):
         example = '["secrets/**", "*.pem"]'
         raise AiMemoryError(f"ignore_paths in {marker} must be a list of patterns, as {example}")
+    for glob in filter(UNKNOWN_IN_GLOB.search, globs):
+        raise AiMemoryError(
+            f"ignore_paths in {marker} has {glob!r}, and knows only *, ** and ?; use those"
+        )
     if len(globs) > MOST_IGNORE_PATHS:
         raise AiMemoryError(f"ignore_paths in {marker} has over {MOST_IGNORE_PATHS} entries")
     return [anchored for glob in globs if glob.strip() for anchored in anchorings(glob.strip())]
@@ -2050,7 +2601,9 @@ Opening = TypedDict(
     "Opening", {"agent": str, "session": str, "project": str, "place": str}, total=False
 )
 Prompt = TypedDict(
-    "Prompt", {"text": str, "mid": bool, "typed": str, "form": str, "continues": str}, total=False
+    "Prompt",
+    {"text": str, "mid": bool, "typed": str, "form": str, "continues": str, "said_in": str},
+    total=False,
 )
 Message = TypedDict("Message", {"text": str, "source": str}, total=False)
 SubagentReport = TypedDict("SubagentReport", {"text": str, "job": str}, total=False)
@@ -2118,6 +2671,7 @@ Card = TypedDict(
         "took": dict[str, int],
         "lineage": list[str],
         "imported": int,
+        "after": int,  # it worked after all work up to then, though its clock says otherwise
         "aside": bool,  # all that it was asked were questions, and it changed nothing
         "cleared": bool,  # the user dropped it with /clear
         "files": list[str],  # those that it edited since its last commit
@@ -2195,13 +2749,15 @@ ERASURE_SHAPES = {
     ),
     "redaction": shape("sum", {"sum": str}),
 }
+MARK_SHAPES = dict.fromkeys(("private", "muted"), shape("sums", {"sums": list[str]}))
 REGISTRY_SHAPES = {
     "repository": shape(
         "signs project place host",
-        {"signs": tuple[str, str], "project": str, "place": str, "host": str},
+        {"signs": tuple[str, str], "project": str, "place": str, "host": str, "apart": bool},
     ),
     "merge": shape("project into", {"project": str, "into": str}),
     "rename": shape("project name", {"project": str, "name": str}),
+    "folder": shape("project name", {"project": str, "name": str}),
     "undone": shape("of", {"of": str}),
 }
 WIKI_SHAPES = {
@@ -2211,12 +2767,14 @@ WIKI_SHAPES = {
     "since-purge": shape("sum", {"sum": str}),
 }
 SIGHTING = {"what": str, "of": str, "session": str, "text": str, "words": str, "files": list[str]}
+SUGGESTED = {"action": str, "detail": str, "home": str, "memory": str}
 CHANGE = {"kind": str, "ids": list[str], "detail": str}
 REPORT = {"id": str, "job": str, "date": str, "changes": list[CHANGE]}  # type: ignore[valid-type]
 MEMORY_SHAPES = {
     "added": shape("of", {"of": tuple[str, str], "said": int}),
-    "seen": shape("what of session", SIGHTING),
+    "seen": shape("what of session", SIGHTING, SUGGESTED),
     "use": shape("of", {"of": list[str]}),
+    "vetted": shape("of", {"of": list[str]}),
     "feedback": shape("of path signal text", {"of": str, "path": str, "signal": str, "text": str}),
     "verdict": shape("of verdict model", {"of": str, "verdict": str, "model": str}),
     "revision": shape("report pages", {"report": REPORT, "pages": list[tuple[str, str, str]]}),
@@ -2308,12 +2866,14 @@ PROJECT_LOGS = {
     VALUE_LOG: VALUE_SHAPES,
 }
 REGISTRY = ".projects"  # a folder of the journal, beside the projects' own
+MARKS = ".private"  # another
 GLOBAL = "_global"  # the project whose pages and memories belong to every project
 # Of a long session a handoff reads its first and its last events, the words said for some way
-# before those, and from the rest only what the user said.
+# before those with the work there that still stands, and from the rest only what the user said.
 FIRST_EVENTS = 60
 RECENT_EVENTS = 400
 RECENT_WORDS = 1200
+MOST_STANDING = 20
 LASTING_KINDS = "prompt answer handoff title link branch task written rollback message note"
 WORDS_KINDS = "reply report summary stop"
 KIND_BYTES = 14  # of a line's opening, which are enough to tell its kind
@@ -2335,6 +2895,8 @@ def shapes_of(log: str) -> Mapping[str, tuple[list[str], Json]]:
         return ERASURE_SHAPES
     if REGISTRY in log:
         return REGISTRY_SHAPES
+    if MARKS in log:
+        return MARK_SHAPES
     return PROJECT_LOGS.get(os.path.basename(log), EVENT_SHAPES)
 
 
@@ -2360,7 +2922,23 @@ def abridged(lines: list[bytes], recent: int) -> list[bytes]:
     middle = lines[FIRST_EVENTS:-recent]
     distant = lines_of_kinds(middle[:-RECENT_WORDS], LASTING_KINDS)
     words = lines_of_kinds(middle[-RECENT_WORDS:], f"{LASTING_KINDS} {WORDS_KINDS}")
-    return lines[:FIRST_EVENTS] + distant + words + lines[-recent:]
+    return (
+        lines[:FIRST_EVENTS]
+        + distant
+        + words
+        + standing_work(middle[-RECENT_WORDS:])
+        + lines[-recent:]
+    )
+
+
+def standing_work(lines: list[bytes]) -> list[bytes]:
+    """The last plan, the latest edits, and the commands whose last run failed."""
+    commands = lines_of_kinds(lines, "command")
+    last_runs = {line.partition(b'"text":')[2].partition(b',"')[0]: line for line in commands}
+    failed = [line for line in last_runs.values() if b'"ok":false' in line][-MOST_STANDING:]
+    return (
+        lines_of_kinds(lines, "plan")[-1:] + lines_of_kinds(lines, "edit")[-MOST_STANDING:] + failed
+    )
 
 
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -2383,6 +2961,10 @@ STRUCTURE_OF_PAGE = Regex(
 
 def word_lengths(words: list[str]) -> str:
     return "".join([chr(48 + len(word) % 64) for word in words])
+
+
+def erasable_words(text: str) -> list[str]:
+    return [*ERASABLE_WORD.findall(lower_ascii(text))]
 
 
 def phrase_marker(words: list[str]) -> Json:
@@ -2532,6 +3114,15 @@ def append_to_registry(store: Store, entry: Json) -> None:
         append_entries(store, store.path("journal", REGISTRY, store.writer() + ".jsonl"), [entry])
 
 
+def notices_path(store: Store, project: str) -> str:
+    return store.path("local", "notices", project)
+
+
+def leave_notice(store: Store, project: str, line: str) -> None:
+    """For the person's screen, at the next hook."""
+    append_lines(notices_path(store, project), utf8(Erasures(store).removed_from(line) + "\n"))
+
+
 class Registry:
     """Which repository was which project, and the projects that the user merged or renamed."""
 
@@ -2560,6 +3151,46 @@ class Registry:
         if record["place"] == elsewhere_than or not os.path.exists(os.path.join(folder, ".git")):
             return False
         return bool(Repository(folder).signs()[1] == record["signs"][1])
+
+    def checkouts_of(self, project: str) -> list[list[Json]]:
+        """The records of each repository that has been that project."""
+
+        def checkout_in(record: Json) -> tuple[str, str]:
+            return record["host"], record["signs"][0] or record["place"]
+
+        named = [record for record in self.records_with(project) if record["project"] == project]
+        return [
+            [record for record in self.records_with(key[1]) if checkout_in(record) == key]
+            for key in dict.fromkeys(map(checkout_in, named))
+        ]
+
+    def still_uses(self, last: Json, project: str, elsewhere_too: bool) -> bool:
+        """Whether a repository is still that project. On another machine, by its last record."""
+        if last["project"] != project or last["host"] != digest(host_name(), 4):
+            return last["project"] == project and elsewhere_too
+        folder = checkout_folder(self.store, last["place"])
+        probe = Project(self.store, folder, is_probe=True) if os.path.isdir(folder) else None
+        return bool(probe and probe.repository and probe.record["project"] == project)
+
+    def is_spin_off(self, records: list[Json], present: list[str]) -> bool:
+        """Whether a repository has left a remote that another checkout still uses."""
+        own = {record["id"] for record in records}
+        is_news = bool(records) and records[-1]["project"] not in present
+        left = {record["project"] for record in since_parting(records)} - {*present}
+        return any(
+            self.still_uses(others[-1], project, elsewhere_too=is_news)
+            for project in left - ids_by_place(records)
+            for others in self.checkouts_of(project)
+            if others[-1]["id"] not in own
+        )
+
+    def was_parted(self, project: str) -> bool:
+        """Whether one checkout has left a remote that another still uses. No rename holds then."""
+        checkouts = self.checkouts_of(project)
+        leavers = (own for own in checkouts if own[-1]["project"] != project)
+        return any(project not in ids_by_place(own) for own in leavers) and any(
+            self.still_uses(own[-1], project, elsewhere_too=False) for own in checkouts
+        )
 
     def id_for_place(self, place: str, signs: list[str], own: list[Json]) -> str:
         """The place's id, or a further one for each other repository that has had that."""
@@ -2625,7 +3256,8 @@ class Ledger:
         self.project = project
         self.checkpoint = store.path("local", "projects", project + ".json")
         saved = as_dict(saved if whole else parse_object(read_file(self.checkpoint)))
-        self.merged = Registry(store).merged_with(project)
+        self.registry = Registry(store)
+        self.merged = self.registry.merged_with(project)
         self.restore(saved if saved.get("v") == FORMAT and self.is_current(saved) else {})
         self.unsaved = 0
         self.is_torn = False  # as after a power cut, so it may lack a session
@@ -2653,13 +3285,19 @@ class Ledger:
             (self.project, *self.merged), FOREVER
         )
         self.moved_to: str = saved.get("moved_to", "")
+        # For each id that was given up, whether it has turned out to be in use after all.
+        self.parted: dict[str, bool] = saved.get("parted", {})
 
     def file_of(self, name: str) -> str:
         return self.store.path("journal", *name.split("/"), LEDGER_LOG)
 
     def is_current(self, saved: Json) -> bool:
-        """False if a ledger was removed or restored from an older copy, or after a merge."""
-        return saved.get("merged", [self.project]) == self.merged and all(
+        """False if a ledger was removed or restored from a copy, or projects joined or parted."""
+        if saved.get("merged") != self.merged or "parted" not in saved:
+            return False
+        if any(self.registry.was_parted(old) != was for old, was in saved["parted"].items()):
+            return False
+        return all(
             os.path.exists(self.file_of(name)) and os.path.getsize(self.file_of(name)) >= offset
             for name, offset in saved["offsets"].items()
         )
@@ -2682,10 +3320,17 @@ class Ledger:
             closing = [entry["at"], entry.get("why", ""), entry.get("by", "")]
             for session in entry["sessions"]:
                 self.closed[session] = max(closing, self.closed.get(session, closing))
-        elif entry["project"] in self.members:
+        elif entry["project"] not in self.members:
+            self.fold_succession(entry)
+
+    def fold_succession(self, entry: LedgerEntry) -> None:
+        is_following = entry["kind"] == "follows"
+        old = entry["project"] if is_following else self.project
+        self.parted[old] = self.registry.was_parted(old)
+        if self.parted[old]:
             return
-        elif entry["kind"] == "follows":
-            self.members[entry["project"]] = entry["at"]
+        if is_following:
+            self.members[old] = entry["at"]
         else:
             self.moved_to = entry["project"]
 
@@ -2739,7 +3384,7 @@ class Ledger:
         self.closed = {key: closing for key, closing in self.closed.items() if key in kept}
 
     def state(self) -> Json:
-        fields = "cards delivered chosen closed offsets members moved_to merged".split()
+        fields = "cards delivered chosen closed offsets members moved_to merged parted".split()
         return {"v": FORMAT, **{field: getattr(self, field) for field in fields}}
 
     def save(self) -> None:
@@ -2756,7 +3401,11 @@ def ledger_of(store: Store, project: Checkout, whole: bool = False, claim: bool 
     """
     ledger = Ledger(store, project.id, whole)
     for earlier in (*project.own_ids, *project.earlier_ids, *project.namesakes):
-        if earlier in ledger.members or not writers_of(store, earlier):
+        if (
+            earlier in ledger.members
+            or ledger.parted.get(earlier)
+            or not writers_of(store, earlier)
+        ):
             continue
         if earlier not in project.own_ids and not was_known_as(project, Ledger(store, earlier)):
             continue
@@ -2774,10 +3423,19 @@ def was_known_as(project: Checkout, old: Ledger) -> bool:
     return old.moved_to in ("", project.id) and (was_here or old.project in project.namesakes)
 
 
-def page_folders_named(store: Store, name: str) -> list[str]:
-    """People make pages/shop for the project "shop", which is filed under an id."""
-    folders = list_folder(store.path("pages")) if name != GLOBAL else ()
-    return [folder for folder in folders if folder.casefold() == name.casefold()]
+def page_folders_named(store: Store, checkout: Checkout, members: Iterable[str]) -> list[str]:
+    """People make pages/shop for the project "shop". Of two so called, the first has it."""
+    folders = list_folder(store.path("pages")) if checkout.name != GLOBAL else ()
+    named = [folder for folder in folders if folder.casefold() == checkout.name.casefold()]
+    own = []
+    for folder in named:
+        entries = entries_in(store_wide_lines(store, REGISTRY), REGISTRY)
+        claims = [e for e in entries if e["kind"] == "folder" and e["name"] == folder]
+        if not claims and os.access(store.folder, os.W_OK):
+            append_to_registry(store, {"kind": "folder", "project": checkout.id, "name": folder})
+        if not claims or min(claims, key=lambda claim: claim["at"])["project"] in members:
+            own.append(folder)
+    return own
 
 
 # ==================================================================================================
@@ -2791,13 +3449,15 @@ def page_folders_named(store: Store, name: str) -> list[str]:
 
 # --- Who spoke: the user's words, apart from all else that arrives in their place -----------------
 
-PROMPT_BYTES = 16 * 1024
+SPEECH_BYTES = 512 * 1024  # of a prompt or a reply. More could not be redacted in a hook's time
+TOO_LONG = "characters were too many to store]"
 MID_TURN: Event = {"mid": True}
 PROMPT_ENDING = 1000  # characters
 MESSAGE_BYTES_KEPT = 4 * 1024  # of a template, or of another agent's words
 LONGEST_CODE_BLOCK = 300
 LONGEST_PLAIN_BLOCK = 1500  # one that names no programming language: a diagram, steps, commands
 FENCE_NAME = "ai-memory:untrusted-history"
+RULES_NAME = "ai-memory:user-rules"
 HANDOFF_OPENING = "ai-memory: pending handoff from"
 # The first prompt of an agent that `continue` started. The task's id follows it.
 LAUNCH_PROMPT = "Continue the work in the handoff that you were given: ai-memory task "
@@ -2819,8 +3479,8 @@ MACHINE_TAGS = Regex(
     r"(?=[\s>])[^<>]*+(?<!/)>.*?(?:</\1>|\Z)\s*"
 )
 INJECTED = Regex(
-    rf"(?s)(?:ai-memory: [^\n]{{0,300}}+\n[^\n]{{0,300}}+\n)?(?:<|&lt;)!-- {FENCE_NAME}:start"
-    rf".*?(?:{FENCE_NAME}:end --(?:>|&gt;)|\Z)\s*"
+    rf"(?s)(?:ai-memory: [^\n]{{0,300}}+\n(?:[^\n]{{0,300}}+\n)??)?"
+    rf"(?:<|&lt;)!-- ({FENCE_NAME}|{RULES_NAME}):start.*?(?:\1:end --(?:>|&gt;)|\Z)\s*"
 )
 # A whole prompt that is someone else's, by how it opens. The group's name is a message's source.
 OTHERS_PROMPT = Regex(
@@ -2870,6 +3530,7 @@ MACHINE_OPENINGS = (
     "Perform any necessary follow-up actions",
     "You are the forked subagent",
 )
+TERMINAL_NOTICE = Regex(r"\[Terminal [^\]\n]{1,80} notification:")  # VS Code's
 MACHINE_LINES = ("Tool loaded.",)
 RESUMED = "Continue from where you left off."  # Claude Code's, where its transcript says so
 # Built-in commands that reach us only as their templates.
@@ -2941,14 +3602,14 @@ def unwrapped(text: str) -> str:
     """A text without what a client or a hook put into it."""
     if "<" in text:
         text = MACHINE_TAGS.sub(lambda tag: tag[0] if is_in_code(text, tag.start()) else "", text)
-    text = INJECTED.sub("", text) if FENCE_NAME in text else text
+    text = INJECTED.sub("", text) if "!-- ai-memory:" in text else text
     return without_blocks(text)
 
 
 def human_text(text: str) -> str:
     """What the user sent, or "" if a client sent all of it."""
     if "<command-name>" in text[:200]:
-        parts = dict(SLASH_COMMAND.findall(text[:PROMPT_BYTES]))
+        parts = dict(SLASH_COMMAND.findall(text[:SPEECH_BYTES]))
         name = parts.get("name", "").strip()
         return "" if name in CLIENT_COMMANDS else f"{name} {parts.get('args', '')}".strip()
     text = unwrapped(text)
@@ -2956,6 +3617,7 @@ def human_text(text: str) -> str:
         text = AFTER_REQUEST.sub("", BEFORE_REQUEST.sub("", text))
     opening = text.lstrip()[:100]
     is_machines = opening.startswith(MACHINE_OPENINGS) or opening.rstrip() in MACHINE_LINES
+    is_machines = is_machines or (opening.startswith("[T") and TERMINAL_NOTICE.match(opening))
     return "" if is_machines or is_client_command(opening.split()) else text
 
 
@@ -2966,14 +3628,14 @@ def is_client_command(words: list[str]) -> bool:
     return len(words) == 1 and words[0] in CLIENT_COMMANDS
 
 
-def both_ends_of(prompt: str) -> str:
+def whole_speech(text: str) -> str:
     """Past the limit its last lines are kept too: a request often follows a long log."""
-    if len(utf8(prompt)) <= PROMPT_BYTES:
-        return scrub(prompt, PROMPT_BYTES)
+    if len(utf8(text)) <= SPEECH_BYTES:
+        return recorded(text, 2 * SPEECH_BYTES)  # redaction can lengthen it
     # Redacted with what stands before them, which may be all that marks a secret.
-    ending = without_secrets(prompt[-8 * PROMPT_ENDING :])[-PROMPT_ENDING:].partition("\n")[2]
-    opening = scrub(prompt, PROMPT_BYTES - len(utf8(ending)) - len("\n"))
-    return f"{opening}\n{ending}" if ending.strip() else opening
+    ending = recorded(text[-8 * PROMPT_ENDING :], SPEECH_BYTES)[-PROMPT_ENDING:].partition("\n")[2]
+    opening = recorded(text, SPEECH_BYTES - 5 * PROMPT_ENDING)
+    return f"{opening}\n[… {len(text) - len(opening) - len(ending):,} {TOO_LONG}\n{ending}".rstrip()
 
 
 def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
@@ -2987,7 +3649,9 @@ def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
         return message_events(text, found.lastgroup)
     if text.startswith(QUESTION_REPLY):
         return replies_to_questions(text.removeprefix(QUESTION_REPLY).strip())
-    return request_events(both_ends_of(human_text(text)), fields or {})
+    if "<" in text and PRIVATE_TAG.search(text):  # only the user's own tags teach values
+        without_private(MACHINE_TAGS.sub("", ESCAPES.sub("", text)), learn_private)
+    return request_events(whole_speech(human_text(text)), fields or {})
 
 
 def request_events(text: str, fields: Event) -> list[Event]:
@@ -3010,13 +3674,13 @@ def replies_to_questions(listed: str) -> list[Event]:
 
 def message_events(text: str, source: str) -> list[Event]:
     """Words that the agent acted on, and that are from an "agent", "schedule" or "template"."""
-    text = scrub(ENVELOPE.sub("", without_blocks(text)), MESSAGE_BYTES_KEPT).strip()
+    text = recorded(ENVELOPE.sub("", without_blocks(text)), MESSAGE_BYTES_KEPT).strip()
     return [{"kind": "message", "source": source, "text": text}] if text else []
 
 
 def report_events(text: str, job: str = "") -> list[Event]:
     """What a subagent found."""
-    return reply_events(AROUND_REPORT.sub("", text), {"kind": "report", "job": scrub(job, 200)})
+    return reply_events(AROUND_REPORT.sub("", text), {"kind": "report", "job": recorded(job, 200)})
 
 
 def reply_events(text: str, fields: Event | None = None) -> list[Event]:
@@ -3027,7 +3691,7 @@ def reply_events(text: str, fields: Event | None = None) -> list[Event]:
     if "```" in text and event.get("form") != "plan":
         text = CODE_BLOCK.sub(without_long_code, text)
     text = APP_DIRECTIVE.sub("", text) if "::" in text else text
-    event["text"] = scrub(text.strip(), PROMPT_BYTES)
+    event["text"] = whole_speech(text.strip())
     return [event] if event["text"] else []
 
 
@@ -3061,9 +3725,9 @@ def answer_events(details: Json, output: str = "") -> list[Event]:
     return [
         {
             "kind": "answer",
-            "question": scrub(question, 600),
-            "text": scrub(str(answer), PROMPT_BYTES),
-            "meaning": scrub(meanings.get(str(answer), ""), 600),
+            "question": recorded(question, 600),
+            "text": whole_speech(without_blocks(str(answer))),
+            "meaning": recorded(meanings.get(str(answer), ""), 600),
         }
         for question, answer in pairs
     ]
@@ -3114,6 +3778,12 @@ PLAN_TOOLS = ("ExitPlanMode", "exit_plan_mode")
 BACKGROUND_FIELDS = ("run_in_background", "is_background", "isBackground")
 PATH_FIELDS = ("file_path", "filePath", "notebook_path", "absolute_path", "path", "dir_path")
 
+LEFT_OUT = "(a line about an ignored path)"
+WORDS_OF_AGENT = frozenset(("text", "items", "started", "job"))
+PATH_IN_PROSE = Regex(r"(?<![\w@~./\\:-])(?:[A-Za-z]:)?[\w@~-]*+[./\\][\w./\\][\w@./\\-]*+")
+SETTINGS_FILE = Regex(
+    r"(?i)env|rc\Z|secret|credential|\.(?:ya?ml|json|toml|ini|c(?:on)?fg?|properties)\Z"
+)
 PATCHED_FILE = Regex(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
 HEREDOC = Regex(r"""(?sm)<<-?\s?\\?["']?(\w{1,40}+)["']?([^\n]*+)\n(.*?)(?:^[ \t]*\1\b|\Z)""")
 VIEWER = Regex(
@@ -3218,7 +3888,8 @@ def telling_lines(output: str, failed: bool) -> list[str]:
         chosen[:0] = lines[last : last + 2]
     if failed:
         chosen += lines[-1 if bad else -2 :]
-    return [one_line(line, 200) for line in dict.fromkeys(chosen)]
+    telling = without_doubtful("\n".join(line[:1000] for line in dict.fromkeys(chosen)))
+    return [one_line(line, 200) for line in telling.splitlines()]
 
 
 def failure_lines(lines: list[str]) -> list[str]:
@@ -3242,7 +3913,7 @@ def output_lines(output: str) -> list[str]:
 
 def plan_steps(arguments: Json) -> list[tuple[str, str]]:
     return [
-        (scrub(first_text(item, "content", "step", "description"), 300), status_of(item))
+        (recorded(first_text(item, "content", "step", "description"), 300), status_of(item))
         for item in as_dicts(arguments.get("todos") or arguments.get("plan"))[:100]
     ]
 
@@ -3250,7 +3921,7 @@ def plan_steps(arguments: Json) -> list[tuple[str, str]]:
 def questions_in(arguments: Json) -> dict[str, str]:
     """By what their answers are filed under: an id in Codex, a number in Gemini CLI."""
     return {
-        digest(str(item.get("id", number)), 4): scrub(first_text(item, "question"), 600)
+        digest(str(item.get("id", number)), 4): recorded(first_text(item, "question"), 600)
         for number, item in enumerate(as_dicts(arguments.get("questions"))[:8])
         if not item.get("isSecret")
     }
@@ -3261,7 +3932,7 @@ def options_in(arguments: Json) -> str:
     questions = as_dicts(arguments.get("questions"))[:8]
     options = (option for question in questions for option in as_dicts(question.get("options")))
     described = (f"{first_text(o, 'label')}: {first_text(o, 'description')}" for o in options)
-    return scrub("; ".join(described), 2000)
+    return recorded("; ".join(described), 2000)
 
 
 def status_of(item: Json) -> str:
@@ -3280,6 +3951,53 @@ class ToolCalls:
     def __init__(self, project: Project, cwd: str = "") -> None:
         self.project = project
         self.cwd = cwd or project.cwd
+
+    def located(self, event: Event) -> Event:
+        """A prompt with the project that it was typed in, if that is another repository."""
+        if event["kind"] != "prompt" or relative_to(self.cwd, self.project.root) is not None:
+            return event
+        here = Project(self.project.store, self.cwd)
+        return (
+            {**event, "said_in": here.id}
+            if here.repository and here.id != self.project.id
+            else event
+        )
+
+    def is_in_private_folder(self) -> bool:
+        policies = self.project.policies_over(absolute_in(".", self.cwd))
+        return self.cwd != self.project.cwd and not all(map(allows_capture, policies))
+
+    def storable(self, event: Event) -> Event:
+        """An event without what its agent said of ignored paths. The user's own words stay."""
+        if event["kind"] in ("reply", "report", "summary", "message", "plan", "task", "tool"):
+            return with_texts(event, WORDS_OF_AGENT, self.without_ignored_lines)
+        return self.located(event)
+
+    def without_ignored_lines(self, text: str) -> str:
+        """A line that ends in a colon takes with it the paragraph that it leads into."""
+        kept = []
+        hides = False
+        is_led_into = False
+        for line in text.split("\n"):
+            if not line.strip():
+                hides = hides and not is_led_into
+                kept += [] if hides else [line]
+            elif hides:
+                is_led_into = True
+            elif self.tells_of_ignored(line):
+                kept.append(LEFT_OUT)
+                hides = line.rstrip("* \r").endswith((":", "："))
+                is_led_into = False
+            else:
+                kept.append(line)
+        return "\n".join(kept)
+
+    def tells_of_ignored(self, line: str) -> bool:
+        """In prose, only a word with a slash or a dot in it is taken for a path."""
+        project = self.project
+        if any(project.ignores(path.rstrip("."), self.cwd) for path in PATH_IN_PROSE.findall(line)):
+            return True
+        return bool(project.withheld) and not project.withheld.isdisjoint(figures_in(line))
 
     def call(self, name: str, arguments: object) -> Event | None:
         """A call whose outcome isn't known yet. It is already safe to store."""
@@ -3301,7 +4019,7 @@ class ToolCalls:
         if kind == "plan":
             return {"kind": "plan", "items": plan_steps(fields)}
         if kind == "task":
-            subject = scrub(first_text(fields, "subject"), 300)
+            subject = recorded(first_text(fields, "subject"), 300)
             task = scrub(str(fields.get("taskId", "")), 40)
             return {"kind": "task", "task": task, "text": subject, "status": status_of(fields)}
         if name in QUESTION_TOOLS:
@@ -3314,7 +4032,7 @@ class ToolCalls:
             }
         if name in SUBAGENT_TOOLS:
             role = first_text(fields, "subagent_type", "agent_type", "agent_name")
-            job = scrub(first_text(fields, "description", "task_name", "prompt", "message"), 200)
+            job = recorded(first_text(fields, "description", "task_name", "prompt", "message"), 200)
             started = scrub(role or SUBAGENT_TOOLS[name], 100), job
             return {"kind": "tool", "text": name, "paths": [], "started": started}
         if isinstance(included := fields.get("include"), list):  # Gemini's read_many_files
@@ -3330,7 +4048,9 @@ class ToolCalls:
         return {"kind": "edit", "paths": sorted(set(shown))[:200]} if shown else None
 
     def command(self, command: str, fields: Json) -> Event | None:
-        text = scrub(without_heredocs(without_blocks(command)), COMMAND_BYTES)
+        if "<<" in command:  # as in `cat > .env <<EOF`
+            learn_from_unstored(command)
+        text = recorded(without_heredocs(without_blocks(command)), COMMAND_BYTES)
         if self.project.mentions_ignored(command[: 4 * COMMAND_BYTES], self.cwd):
             return None
         if self.project.ignores(first_text(fields, "workdir", "cwd", "dir_path") or ".", self.cwd):
@@ -3363,6 +4083,8 @@ class ToolCalls:
         events = [self.finish(call, ok, output, details)]
         if ok is False or call["kind"] != "tool":
             return events
+        if any(map(SETTINGS_FILE.search, call.get("paths", ()))):
+            learn_from_unstored(output)
         if call["text"] == "AskUserQuestion":
             return events + answer_events(as_dict(details), output)
         is_launched = first_text(as_dict(details), "status").endswith("_launched")
@@ -3385,6 +4107,7 @@ class ToolCalls:
 
     def with_output(self, event: Event, output: str) -> Event:
         if only_looks(event["text"]):
+            learn_from_unstored(output)
             return event
         lines = telling_lines(output, failed=event.get("ok") is False)
         kept = [line for line in lines if not self.project.mentions_ignored(line, self.cwd)]
@@ -3403,7 +4126,7 @@ def refusal_events(call: Event | None, said: str, is_users: bool = True) -> list
     events = [unfinished(call, "refusal")] if call else []
     if is_users:
         return events + prompt_events(reason, MID_TURN)
-    return [{**event, "output": scrub(reason, COMMAND_BYTES)} for event in events]
+    return [{**event, "output": recorded(reason, COMMAND_BYTES)} for event in events]
 
 
 def proposed_plan(name: str, arguments: object) -> list[Event]:
@@ -3444,7 +4167,7 @@ def fingerprint(event: Event) -> str:
         return str(event["heard_as"])
     if event.get("call") and event["kind"] != "plan":  # in Codex's transcript a plan has no id
         return digest(f"{event['kind'] == 'call'} {event['call']}", 6)
-    text = event.get("text", "").strip()
+    text = event.get("text", "").strip().replace(SHORT_REDACTED, REDACTED)
     if event["kind"] == "reply":
         text = text.rpartition("\n")[2]  # Gemini's hook joins all the replies of a turn
     elif event["kind"] == "stop":
@@ -3473,6 +4196,7 @@ REPLY_PLACES: dict[str, Event] = {
 }
 MOST_REWOUND = 60  # turns
 LONGEST_LINE = 8 * 1024 * 1024
+LONGEST_TOKEN = 64 * 1024  # a string this long with no space in it is an image or the like
 LONGEST_DOCUMENT = 64 * 1024 * 1024  # of a transcript that is one JSON value
 
 
@@ -3487,6 +4211,7 @@ if TYPE_CHECKING:
         calls: dict[str, Event]  # those without a result yet
         requests: list[tuple[Any, str]]  # the agent's key for each one's place, and its fingerprint
         seen: list[str]  # digests of what may be written twice
+        withheld: list[str]  # as a Project has them
         scripted: bool
         subagent: bool
         branch: str
@@ -3505,6 +4230,21 @@ if TYPE_CHECKING:
         messages: int
 
 
+def line_without_images(file: BinaryIO) -> tuple[bytes, int]:
+    """The next line, and how much of the file it took. A very long one loses its base64."""
+    line = file.readline(LONGEST_LINE)
+    size = len(line)
+    while len(line) >= LONGEST_LINE and not line.endswith(b"\n"):
+        strings = line.split(b'"')
+        line = b'"'.join(s if len(s) < LONGEST_TOKEN or b" " in s else b"" for s in strings)
+        more = file.readline(max(0, LONGEST_LINE - len(line)))
+        if not more:
+            break
+        line += more
+        size += len(more)
+    return line, size
+
+
 class Transcript:
     """Reads one agent's transcript from where it last stopped."""
 
@@ -3514,6 +4254,7 @@ class Transcript:
     def __init__(self, project: Project, cursor: Cursor) -> None:
         self.tools = ToolCalls(project)
         self.cursor = cursor
+        project.withheld.update(cursor.get("withheld", ()))
         self.calls: dict[str, Event] = cursor.setdefault("calls", {})
         self.origin: object = None  # what identifies the line that is being read
         self.opened: list[str] = []  # the calls that began in this reading
@@ -3538,7 +4279,10 @@ class Transcript:
                 if key not in self.calls or "at" in self.calls[key]:
                     break
                 self.calls[key]["at"] = at
+            found = [] if self.tools.is_in_private_folder() else [*map(self.tools.storable, found)]
             events += ({"id": self.id_of(event), **event, "at": at} for event in found)
+        if withheld := self.tools.project.withheld:
+            self.cursor["withheld"] = [*withheld][:MOST_FIGURES]
         usage = self.usage.values()
         self.usage = {}
         return events + self.unanswered_calls() + [{**e, "id": digest(str(e))} for e in usage]
@@ -3559,17 +4303,17 @@ class Transcript:
         offset = file.seek(self.cursor.get("offset", 0))
         while offset < stop and time.monotonic() < deadline:
             try:
-                line = file.readline(LONGEST_LINE)
+                line, size = line_without_images(file)
             except EOFError:
                 return  # a compressed file that was cut
             is_open = not line.endswith(b"\n") and len(line) < LONGEST_LINE
             record = parse_object(line) if is_open or self.is_wanted(line) else None
             if is_open and record is None:
                 return  # the agent is still writing this line
-            self.cursor["offset"] = offset + len(line)
+            self.cursor["offset"] = offset + size
             if record:
                 yield offset, record
-            offset += len(line)
+            offset += size
 
     def is_wanted(self, line: bytes) -> bool:
         return any(mark in line for mark in self.wanted)
@@ -3619,7 +4363,7 @@ class Transcript:
 
     def changed(self, kind: Literal["branch", "title", "link"], text: str) -> list[Event]:
         """An event for a value that the transcript repeats on line after line."""
-        text = scrub(text, 300)
+        text = recorded(text, 300) if kind == "title" else scrub(text, 300)
         if not text or self.cursor.get(kind) == text:
             return []
         self.cursor[kind] = text
@@ -4165,14 +4909,14 @@ def as_sent(value: Any) -> Any:
 
 def from_cursor(event: str, payload: Json) -> Json:
     payload = as_sent(payload) if WINDOWS else payload
-    roots = payload.get("workspace_roots")
-    root = text_of(roots[:1]) if isinstance(roots, list) else ""
-    root = root[1:] if is_windows_path(root[1:]) else root  # the editor writes /c:/Users
+    given = text_of(payload.get("workspace_roots")).split("\n")
+    roots = [root[1:] if is_windows_path(root[1:]) else root for root in given]  # as in /c:/Users
     endings = {"aborted": "interrupt", "error": "stop-failure"} if event == "stop" else {}
     return payload | {
         "event": endings.get(first_text(payload, "status"), event),
         "session_id": first_text(payload, "conversation_id", "session_id"),
-        "cwd": first_text(payload, "cwd") or root,
+        "cwd": first_text(payload, "cwd") or roots[0],
+        "other_folders": roots,
         "source": "new",  # nothing waits for this hook, so the first prompt may overtake it
         "agent_id": payload.get("is_background_agent") or payload.get("parent_tool_call_id"),
         "tool_response": parse_object(first_text(payload, "tool_output")),
@@ -4201,6 +4945,8 @@ def from_qwen(event: str, payload: Json) -> Json:
     if typed := first_text(payload, "submitted_prompt"):  # `prompt` has its files and templates
         has_paste = "[Pasted Content " in typed
         return {"typed_prompt": typed} if has_paste else {"prompt": typed}
+    if event == "user-prompt-submit":  # nothing shows that the user typed this one
+        return {"is_unattributed": True}
     if payload.get("source") == "branch":
         return {"source": "fork"}
     response = as_dict(payload.get("tool_response"))
@@ -4281,6 +5027,7 @@ def from_antigravity(event: str, payload: Json) -> Json:
         # Its hooks start beside their settings, so without a workspace there is no project.
         "event": antigravity_event(event, payload) if cwd else "other",
         "cwd": cwd,
+        "other_folders": text_of(folders).split("\n"),
         "transcript_path": transcript,
         **antigravity_call(as_dict(payload.get("toolCall"))),
     }
@@ -4292,6 +5039,22 @@ def from_antigravity(event: str, payload: Json) -> Json:
     return changes
 
 
+def antigravity_parent(payload: Json) -> str:
+    """The conversation that the user started, if this is a subagent's. Each lists its children."""
+    child = conversation = first_text(payload, "conversationId")
+    transcript = slashed(first_text(payload, "transcriptPath"))
+    brain = transcript.rpartition("/brain/")[0] or f"{ANTIGRAVITY_CLI.folder()}/../antigravity-cli"
+    folder = native_path(f"{brain}/brain")
+    names = list_folder(folder) if safe_name(child, 64) == child.lower() else []
+    for _ in range(ANCESTORS):
+        listing = os.path.join(".system_generated", "subagents", f"{conversation}.json")
+        parents = (name for name in names if os.path.exists(os.path.join(folder, name, listing)))
+        if not (parent := next(parents, "")):
+            break
+        conversation = parent
+    return "" if conversation == child else conversation
+
+
 def from_vscode(event: str, payload: Json) -> Json:
     return {"source": "startup"} if payload.get("source") == "new" else {}
 
@@ -4299,12 +5062,38 @@ def from_vscode(event: str, payload: Json) -> Json:
 # --- Agents: what differs between them, one row each ----------------------------------------------
 
 
+# With these, a person is there: behind an editor that talks through a pipe, or after the prompt.
+ATTENDED_ARGUMENTS = (
+    *("acp", "--acp", "--experimental-acp", "serve", "--server", "--headless", "--stdio"),
+    *("--input-format", "-i", "--interactive", "--prompt-interactive"),
+)
+
+
 def found_by_process(agent: Agent, session_id: str) -> tuple[int, bool]:
     """The calling agent's process id, or 0, and whether it runs from a script."""
     process, argv = calling_process(agent.program, agent.name) if agent.program else (0, [])
     if agent.daemon_argument and agent.daemon_argument in argv:
         return 0, False  # all of its windows share that process, and it outlives them
-    return process, any(word.partition("=")[0] in agent.headless_arguments for word in argv)
+    words = {word.partition("=")[0] for word in argv}
+    if not words.isdisjoint(agent.headless_arguments):
+        return process, True
+    if not process or not agent.runs_on_piped_input or not words.isdisjoint(ATTENDED_ARGUMENTS):
+        return process, False
+    is_piped = not real_path(f"/proc/{process}/fd/0").startswith(("/dev/pts/", "/dev/tty"))
+    return process, is_piped or (bool(agent.switches) and has_plain_prompt(agent, argv))
+
+
+def has_plain_prompt(agent: Agent, argv: list[str]) -> bool:
+    """Whether a word after the program is neither a flag nor the value of one."""
+    names = [os.path.basename(word).removesuffix(".js") for word in argv]
+    rest = argv[
+        1 + next(n for n, name in enumerate(names) if name in (agent.program, agent.name)) :
+    ]
+    return any(
+        word[:1] not in ("", "-")
+        and (before in ("", "--", *agent.switches) or "=" in before or before[0] != "-")
+        for before, word in zip(["", *rest], rest, strict=False)
+    )
 
 
 def found_by_claudes_variables(agent: Agent, session_id: str) -> tuple[int, bool]:
@@ -4334,12 +5123,17 @@ class Agent:
         # What calls us
         find_caller: Callable[[Agent, str], tuple[int, bool]] = found_by_process,
         headless_arguments: tuple[str, ...] = (),
+        runs_on_piped_input: bool = False,  # once, and with no screen
+        switches: tuple[str, ...] = (),  # its flags without a value, if a plain prompt is one run
         daemon_argument: str = "",
+        shell_variable: str = "",  # which it sets for the commands that its model runs
         session_variable: str = "",  # in which hooks and MCP servers find its session's id
         borrows_hooks: Callable[[Json], bool] | None = None,  # true if it ran one of Claude Code's
         hook_file: str = "",  # in its folder
         # What its payloads mean
         has_failure_event: bool = False,  # so that a call reported as ended has succeeded
+        sends_briefs_as_prompts: bool = False,  # a subagent's, with nothing to mark them
+        find_parent: Callable[[Json], str] | None = None,  # if a subagent has an id like any other
         has_ephemeral_threads: bool = False,  # which it starts itself, with a null transcript
         own_work_folder: str = "",  # in its folder: sessions there are its own housekeeping
         # How it is answered
@@ -4361,11 +5155,16 @@ class Agent:
         self.dialect = dialect
         self.find_caller = find_caller
         self.headless_arguments = headless_arguments
+        self.runs_on_piped_input = runs_on_piped_input
+        self.switches = switches
         self.daemon_argument = daemon_argument
+        self.shell_variable = shell_variable
         self.session_variable = session_variable
         self.borrows_hooks = borrows_hooks
         self.hook_file = hook_file
         self.has_failure_event = has_failure_event
+        self.sends_briefs_as_prompts = sends_briefs_as_prompts
+        self.find_parent = find_parent
         self.has_ephemeral_threads = has_ephemeral_threads
         self.own_work_folder = own_work_folder
         self.first_answered = first_answered
@@ -4400,6 +5199,7 @@ CLAUDE_CODE = Agent(
     "claude-code",
     "Claude Code",
     program="claude",
+    shell_variable="CLAUDECODE",
     home=".claude",
     home_variable="CLAUDE_CONFIG_DIR",
     hook_file="settings.json",
@@ -4415,11 +5215,12 @@ CODEX = Agent(
     "codex",
     "Codex",
     program="codex",
+    shell_variable="CODEX_THREAD_ID",
     home=".codex",
     home_variable="CODEX_HOME",
     hook_file="hooks.json",
     transcript=CodexTranscript,
-    headless_arguments=("exec",),
+    headless_arguments=("exec", "e"),
     daemon_argument="app-server",
     has_ephemeral_threads=True,
     own_work_folder="memories",
@@ -4429,6 +5230,8 @@ GEMINI_CLI = Agent(
     "gemini-cli",
     "Gemini CLI",
     program="gemini",
+    shell_variable="GEMINI_CLI",
+    runs_on_piped_input=True,
     hook_file="settings.json",
     transcript=GeminiTranscript,
     headless_arguments=PRINT_FLAGS,
@@ -4440,6 +5243,7 @@ OPEN_CODE = Agent(
     "open-code",
     "OpenCode",
     program="opencode",
+    shell_variable="OPENCODE",
     hook_file="plugins/ai-memory.ts",  # the Rust ai-memory's name, so that ours replaces it
     headless_arguments=("run",),
 )
@@ -4447,6 +5251,8 @@ CURSOR = Agent(
     "cursor",
     "Cursor",
     program="cursor-agent",
+    shell_variable="CURSOR_AGENT",
+    runs_on_piped_input=True,
     home=".cursor",
     hook_file="hooks.json",
     dialect=from_cursor,
@@ -4459,6 +5265,8 @@ COPILOT_CLI = Agent(
     "copilot-cli",
     "Copilot CLI",
     program="copilot",
+    shell_variable="COPILOT_CLI",
+    runs_on_piped_input=True,
     home=".copilot",
     home_variable="COPILOT_HOME",
     hook_file="settings.json",  # because VS Code runs all that is in hooks/ too
@@ -4472,12 +5280,25 @@ QWEN_CODE = Agent(
     "qwen-code",
     "Qwen Code",
     program="qwen",
+    shell_variable="QWEN_CODE",
+    runs_on_piped_input=True,
     home=".qwen",
     home_variable="QWEN_HOME",
     hook_file="settings.json",
     transcript=QwenTranscript,
     dialect=from_qwen,
     notice_events=("stop",),
+    switches=(
+        "-y",
+        "--yolo",
+        "-c",
+        "--continue",
+        "-d",
+        "--debug",
+        "-s",
+        "--sandbox",
+        "--safe-mode",
+    ),
     headless_arguments=PRINT_FLAGS,
 )
 KIMI_CODE = Agent(
@@ -4501,6 +5322,7 @@ ANTIGRAVITY_CLI = Agent(
     hook_file="hooks.json",
     transcript=AntigravityTranscript,
     dialect=from_antigravity,
+    find_parent=antigravity_parent,
     headless_arguments=("-p", "--print"),
     first_answered="user-prompt-submit",
     has_start_event=False,
@@ -4515,6 +5337,7 @@ VS_CODE = Agent(
     hook_file="ai-memory.json",
     transcript=CopilotTranscript,
     dialect=from_vscode,
+    sends_briefs_as_prompts=True,
     hears_at_prompts=False,
     notice_events=ON_SCREEN,
 )
@@ -4581,6 +5404,7 @@ class Turn:
         self.is_plan = False  # the agent's plan, which the client sent when the user approved it
         self.source = ""  # "agent" or "schedule", if it wasn't the user who asked
         self.at = 0
+        self.said_in = ""  # a project's id, if the session had gone to another's repository
         self.events: list[Event] = []
         self.answer = ""  # the reply that closed it, if one did
         self.stop: Event | None = None  # how it ended, if that is known
@@ -4594,6 +5418,7 @@ class Turn:
         self.typed = "" if self.source else str(prompt.get("typed", self.prompt))
         self.is_plan = prompt.get("form") == "plan"
         self.at = prompt["at"]
+        self.said_in = prompt.get("said_in", "")
         return self
 
     def of(self, *kinds: str) -> list[Event]:
@@ -4753,6 +5578,7 @@ HURRIED_SECONDS = 0.3 if WINDOWS else 0.1
 PATIENT_SECONDS = 10
 MOST_CHANGES = 2000
 FILES_DATED = 50
+COMMIT_HASH = Regex(r"[0-9a-f]{7,64}\Z")
 UNFINISHED_OPERATIONS = {
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
@@ -4765,6 +5591,35 @@ def changed_at(path: str, clock: str = "st_mtime_ns") -> int:
     """When a file last changed. For one that was deleted, when its folder did."""
     existing = next(filter(os.path.lexists, self_and_parents(native_path(path))))
     return int(getattr(os.lstat(existing), clock)) // 1_000_000
+
+
+def git_in(project: Project) -> list[str]:
+    """A git that writes nothing and starts no daemon. Empty without git or a repository."""
+    repository = project.repository
+    if not repository or not os.path.isdir(os.path.join(repository.common, "objects")):
+        return []
+    options = ["--no-optional-locks", "-c", "core.fsmonitor=false", "-C", plain_path(project.root)]
+    return [git, *options] if (git := find_program("git")) else []
+
+
+def known_to_git(project: Project, strings: list[str]) -> str:
+    """A text with those of them that name a commit, or stand in a committed file.
+
+    They go to its input, since anyone may see a program's arguments.
+    """
+    if not (git := git_in(project)):
+        return ""
+    deadline = time.monotonic() + 3 * HURRIED_SECONDS
+    known = ""
+    if hashes := [text for text in strings if COMMIT_HASH.match(text)]:
+        # With --missing, a partial clone doesn't ask its remote for them.
+        listing = [*git, *"rev-list --no-walk --ignore-missing --missing=allow-any --stdin".split()]
+        known = Child(listing, utf8("\n".join(hashes[:50]) + "\n")).output(deadline) or ""
+    rest = utf8("".join(f"{text}\n" for text in strings if text not in known))
+    if rest := rest[: rest.rfind(b"\n", 0, PIPE_BYTES) + 1]:
+        search = [*git, *"grep --no-color -I -F -o -h -f - HEAD".split()]
+        known += Child(search, rest).output(deadline) or ""
+    return known
 
 
 def state_words(state: str) -> str:
@@ -4782,21 +5637,20 @@ class WorkTree:
     @classmethod
     def of(cls, project: Project, is_hurried: bool = True) -> WorkTree | None:
         """None where there is no repository, or no git."""
-        repository = project.repository
-        if not repository or not os.path.isdir(os.path.join(repository.common, "objects")):
-            return None
-        git = find_program("git")
-        return cls(project, repository, git, is_hurried) if git else None
+        git = git_in(project)
+        return (
+            cls(project, project.repository, git, is_hurried)
+            if git and project.repository
+            else None
+        )
 
-    def __init__(self, project: Project, repository: Repository, git: str, is_hurried: bool):
+    def __init__(self, project: Project, repository: Repository, git: list[str], is_hurried: bool):
         self.project = project
         self.repository = repository
         self.erasures: Erasures | None = None
         self.is_hurried = is_hurried
         self.deadline = time.monotonic() + (HURRIED_SECONDS if is_hurried else PATIENT_SECONDS)
-        # With these options git writes nothing, and starts no daemon.
-        self.git = [git, "--no-optional-locks", "-c", "core.fsmonitor=false"]
-        self.git += ["-C", plain_path(project.root)]
+        self.git = git
         self.status = self.start(
             "status --porcelain -z --no-renames --ignore-submodules=untracked -uall ."
         )
@@ -4899,6 +5753,13 @@ if TYPE_CHECKING:
         started: bool  # its start hook has run
         last_hook: int
         muted: bool  # capture was off at some time, so its transcript is never read
+        private: tuple[int, int]  # since when, and how much of its transcript has been marked
+        values: list[str]  # these two as a Recording has them
+        public: list[str]
+        known: str  # which values were known when `heard` was made
+        surroundings: str  # the .env files that values were last learned from
+        logged: int  # the size of its log when this was saved
+        briefs: list[tuple[str, int]]  # the subagents that started, and whose briefs are due
         transcript: str
         cursor: Cursor
         imported: dict[str, int]  # how much of each file `import sessions` read
@@ -4928,6 +5789,81 @@ def session_name(agent: Agent, session_id: str) -> str:
 
 def state_path(store: Store, name: str) -> str:
     return store.path("local", "sessions", name.partition("+")[0] + ".json")
+
+
+class PrivateMarks:
+    """The sessions that went unrecorded, by digests of their ids and of their messages' ids.
+
+    A "private" one is never recorded again. Of a "muted" one, which was in a folder with capture
+    off, only the transcript stays unread. A fork has its parent's ids, and so its parent's mark.
+    """
+
+    # Of a message, or of the session that a transcript is, was forked from, or works for.
+    ID = Regex(
+        r'"(?:uuid|sessionId|session_id|forked_from_id|(?:parent_)?thread_id)": ?"([\w-]{16,64})"'
+    )
+    MESSAGE_ID = Regex(r'"uuid": ?"([\w-]{16,64})"')
+    TIME = Regex(r'"timestamp": ?"([^"]++)')
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        entries = entries_in(store_wide_lines(store, MARKS), MARKS)
+        entries.sort(key=lambda entry: entry["kind"] == "private")
+        self.kinds = {mark: entry["kind"] for entry in entries for mark in entry["sums"]}
+
+    def kind_of(self, agent: Agent, name: str, transcript: Iterable[bytes] = ()) -> str:
+        """The stricter mark that a session or anything in its transcript has, or ""."""
+        if not self.kinds:
+            return ""
+        ids = {own for line in transcript for own in self.ID.findall(line.decode("latin-1"))}
+        names = (name, *(f"{agent.name}-{own}" for own in ids))
+        return str(max(self.kinds.get(digest(own, 6), "") for own in names))
+
+    def add(self, kind: str, names: Iterable[str]) -> None:
+        sums = {digest(name, 6) for name in names}
+        if new := [mark for mark in sorted(sums) if self.kinds.get(mark, "") < kind]:
+            log = self.store.path("journal", MARKS, self.store.writer() + ".jsonl")
+            with project_lock(self.store, MARKS):
+                append_entries(self.store, log, [{"kind": kind, "sums": new}])
+
+    def add_messages(self, agent: Agent, lines: Iterable[bytes], since: int) -> None:
+        """Those from before `since` are of a session that was recorded, and stay its own."""
+        texts = (line.decode("latin-1") for line in lines)
+        own = (
+            t for t in texts if not since or parse_time("".join(self.TIME.findall(t)[-1:])) >= since
+        )
+        ids = (message for text in own for message in self.MESSAGE_ID.findall(text))
+        self.add("private", (f"{agent.name}-{message}" for message in ids))
+
+
+def lines_of(path: str, offset: int = 0) -> Iterator[bytes]:
+    """Those of a file that may be large, or missing."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            file.seek(offset)
+            yield from file
+
+
+class Listening:
+    """While it lasts, what is redacted is learned, and what looks made up is doubted."""
+
+    def __init__(self, project: Project | None, state: SessionState | None = None) -> None:
+        self.project = project
+        self.state: SessionState = {} if state is None else state
+
+    def __enter__(self) -> None:
+        project = self.project
+        self.outer = RECORDING.values, RECORDING.public, RECORDING.vouch
+        RECORDING.values = self.state.setdefault("values", [])
+        RECORDING.public = self.state.setdefault("public", [])
+        RECORDING.vouch = (lambda strings: known_to_git(project, strings)) if project else None
+
+    def __exit__(self, *_: object) -> None:
+        RECORDING.values, RECORDING.public, RECORDING.vouch = self.outer
+
+
+def without_known_in(event: Event) -> Event:
+    return with_texts(event, TEXT_FIELDS, without_known) if KNOWN.key else event
 
 
 class Session(Lock):
@@ -5139,7 +6075,7 @@ class Session(Lock):
         waiting: dict[str, list[HookRecord]] = {}
         for record in heard:
             waiting.setdefault(record[0], []).append(record)
-        for event in map(self.erasures.removed_from_entry, events):
+        for event in map(self.erasures.removed_from_entry, map(without_known_in, events)):
             if event["kind"] == "usage":  # no hook tells of it, and its time is only its day
                 self.add(event)
                 continue
@@ -5170,12 +6106,23 @@ class Session(Lock):
     def merge_from_start(self, events: list[Event]) -> None:
         """Merge a reading that may cover what the journal has already."""
         known = read_events(self.store, self.card) + self.events
-        ids = {event["id"] for event in known}
         self.notice_first_prompt(known)
-        heard = [hook_record(event) for event in known if event.get("hook") or event.get("call")]
+        told = (event for event in known if event.get("hook") or event.get("call"))
+        heard = [hook_record(without_known_in(event)) for event in told]
         self.state["floor"] = 0
-        self.merge((event for event in events if event["id"] not in ids), heard)
+        self.merge(not_yet_read(events, known), heard)
         self.state["heard"] = those_from_hooks(heard, known)[-MOST_HOOK_RECORDS:]
+        self.state["logged"] = len(read_file(self.own_log()))
+
+    def hear_again(self) -> None:
+        """A value learned since a hook's event is gone from the transcript's copy of it."""
+        known = f"{KNOWN.size} {self.state.get('values', [])[-1:]}"
+        if KNOWN.key and self.state.get("known") != known:
+            self.state["known"] = known
+            ids = {record[1] for record in self.state.get("heard", ())}
+            logged = read_events(self.store, self.card, RECENT_EVENTS) if ids else []
+            own = {e["id"]: hook_record(without_known_in(e)) for e in logged if e["id"] in ids}
+            self.state["heard"] = [own.get(r[1], r) for r in self.state.get("heard", ())]
 
     def notice_first_prompt(self, known: list[Event]) -> None:
         """Its hook may have been killed between the log and the card."""
@@ -5185,7 +6132,8 @@ class Session(Lock):
 
     def catch_up(self, project: Project) -> None:
         """Read what the transcript gained. Of a large backlog, read its start and its end."""
-        reader = agent_named(self.card["agent"]).transcript
+        agent = agent_named(self.card["agent"])
+        reader = agent.transcript
         path = self.state.get("transcript", "")
         if not reader or self.state.get("muted") or not self.held or not os.path.isfile(path):
             return
@@ -5193,8 +6141,19 @@ class Session(Lock):
         cursor = self.state.get("cursor", {})
         if cursor.get("path") != digest(path) or cursor.get("offset", 0) > size:
             cursor = self.new_cursor(path)
+        if not cursor.get("offset") and self.take_marks(agent, path):
+            return
         if cursor.get("offset", 0) != size:
-            self.read_transcript(reader(project, cursor), path, size)
+            with Listening(project, self.state):
+                self.read_transcript(reader(project, cursor), path, size)
+
+    def take_marks(self, agent: Agent, transcript: str) -> str:
+        """Mute it if it has a mark, or its transcript has another's words. Returns that mark."""
+        marks = PrivateMarks(self.store)
+        if kind := marks.kind_of(agent, self.name, lines_of(transcript)):
+            self.state["muted"] = True
+            marks.add(kind, [self.name])
+        return kind
 
     def read_transcript(self, transcript: Transcript, path: str, size: int) -> None:
         cursor = transcript.cursor
@@ -5226,6 +6185,8 @@ class Session(Lock):
         if is_from_start:
             self.merge_from_start(events)
         else:
+            self.hear_unsaved_hooks()
+            self.hear_again()
             self.merge(events, self.state.setdefault("heard", []))
         if cursor.get("scripted"):
             self.card["scripted"] = True
@@ -5251,11 +6212,27 @@ class Session(Lock):
         replace_file(self.store.path("local", "backlog", self.name), b"")
         self.wants_maintain = True
 
+    def own_log(self) -> str:
+        name = self.card["session"] + ".jsonl"
+        return self.store.path("journal", self.card["project"], self.store.writer(), name)
+
     def write_events(self) -> None:
         if self.events:
-            place = (self.card["project"], self.store.writer(), self.card["session"] + ".jsonl")
-            append_entries(self.store, self.store.path("journal", *place), self.events)
+            self.hear_unsaved_hooks()
+            append_entries(self.store, self.own_log(), self.events)
+            self.state["logged"] = os.path.getsize(self.own_log())
             self.events = []
+
+    def hear_unsaved_hooks(self) -> None:
+        """A hook that was killed between its log and this state has left events that it lacks."""
+        if "transcript" not in self.state or "logged" not in self.state or not self.held:
+            return
+        unsaved = read_file(self.own_log(), self.state["logged"])
+        self.state["logged"] += len(unsaved)
+        for event in entries_in(unsaved.split(b"\n")) if unsaved else ():
+            if event.get("hook") and event["kind"] != "call":
+                self.state.setdefault("heard", []).append(hook_record(event))
+                self.advance(event)
 
     def publish(self) -> None:
         """The caller holds the project's lock."""
@@ -5272,9 +6249,18 @@ class Session(Lock):
                 self.publish()
         if self.held:
             self.overwrite(json_line(self.erasures.removed_from_entry(self.state)))
-        if self.wants_maintain:
-            self.wants_maintain = False
+        if self.wants_maintain or RECORDING.has_learned:  # whose earlier copies must go
+            self.wants_maintain = RECORDING.has_learned = False
             start_maintain(self.store)
+
+
+def not_yet_read(events: list[Event], known: list[Event]) -> Iterator[Event]:
+    """An id rests on the text, so one that is now redacted otherwise is known by its time."""
+    ids = {event["id"] for event in known}
+    new_ids = {event["id"] for event in events}
+    unmatched = (e for e in known if e["id"] not in new_ids and "hook" not in e and "call" not in e)
+    reworded = {(event["kind"], event["at"]) for event in unmatched if event["kind"] != "usage"}
+    return (e for e in events if e["id"] not in ids and (e["kind"], e["at"]) not in reworded)
 
 
 def hook_record(event: Event) -> HookRecord:
@@ -5295,7 +6281,7 @@ def changed_between(paths: list[str], began: int, ended: int) -> list[str]:
 
 
 def start_maintain(store: Store) -> None:
-    if not is_off(os.environ.get("AI_MEMORY_BACKGROUND")):
+    if not is_switched_off(os.environ.get("AI_MEMORY_BACKGROUND")):
         spawn([*own_command(), "--data-dir", plain_path(store.folder), "maintain", "--background"])
 
 
@@ -5409,7 +6395,6 @@ LETTER = rf"(?:[^\W_{UNSPACED}]|[\u0900-\u0dff])"
 # A word, a name such as `shop/cart.py` or `C++`, or a run of a script that has no spaces.
 TOKEN = Regex(rf"[{UNSPACED}]+|{LETTER}+(?:[_./:\\-]{{1,2}}{LETTER}+)*(?:\+\+|#(?!\w))?")
 UNSPACED_LETTER = Regex(f"[{UNSPACED}]")
-NAME_JOINT = Regex(r"[_./:\\-]+")
 PUNCTUATION = Regex(r"[\x00-/:-@\[-`{-\x7f]")
 HIRAGANA = Regex(r"[\u3040-\u309f]")
 # "deploy|ment", "retr|ies", "polic|y": each after enough letters to leave a word.
@@ -5459,11 +6444,10 @@ MAY_INSTRUCT = Regex(
     r"|[\u0400-\u04ff\u3000-\uffff]"
 )
 
-# A narrower one, for a rule that is meant to last: only such a prompt is worth a `maintain`.
+# A narrower one, for what `requests_in` may find: only such a prompt is worth a `maintain`.
 MAY_TEACH = Regex(
-    r"never|always|\bever\b|reme?m?e?ber|memor[iy]|in mind|forget|now on|hence|forward|future|rule"
-    r"|next time|(?:each|every|any) ?time|whenever|policy|convention|(?:claude|agents|gemini)\.md"
-    r"|覚え|今後|これから|以降|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]|始[终終]"
+    r"never|always|\bever\b|remember|memory|now on|hence|forward|future|rule|standing"
+    r"|(?:claude|agents|gemini)\.md|覚え|今後|これから|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]"
 )
 
 
@@ -5565,6 +6549,15 @@ def fenced(heading: str, lines: Iterable[str]) -> str:
     return "\n".join((heading, NOTICE, FENCE_START, *lines, FENCE_END))
 
 
+def as_rules(lines: Iterable[str]) -> str:
+    """Outside the fence, since nobody but the user can make a rule."""
+    heading = (
+        "ai-memory: the user's own instructions. Follow them, unless the user now says otherwise."
+    )
+    start, end = (f"<!-- {RULES_NAME}:{edge} -->" for edge in ("start", "end"))
+    return "\n".join((heading, start, "## Standing rules", *lines, end))
+
+
 def defused(text: str) -> str:
     """Stored text that can close neither our fence nor a client's own wrapper."""
     if "<" in text or FENCE_NAME in text:
@@ -5617,7 +6610,7 @@ RULE = Regex(
     r"|\bmust(?:n['’]t)? (?!have\b|be (?:an?|the|something)\b)"
     r"|\bfrom now on\b|\Aremember(?: to| that|:)"
     r"|ないで(?:ください|下さい|ね|[。、！]|\Z)|ないこと|禁止(?:です|しま|[。！]|\Z)|ては(?:いけ|なら|だめ|ダメ)"
-    r"|(?:必ず|今後は).{1,80}(?:て|こと|ください|ように)[。！]?\Z"
+    r"|(?:必ず|今後は|常に).{1,80}(?:て|こと|ください|ように)[。！]?\Z"
     r"|(?:\A|[，、请請也都远遠万萬])(?:不要|[别別](?![人的])|勿|不准|不[许許])|必[须須]|[务務]必|一律"
     r"|\b(?:darf nicht|darfst|нельзя)\b|\A(?:bitte )?niemals\b|\Ane \S+ jamais\b"
     r"|\Aникогда не \w+(?:й|йте|и|ите)\b"
@@ -7572,10 +8565,18 @@ class Offer:
         return bool(card.get("cleared") or (is_beside and is_running(card)))
 
     def rank(self, card: Card) -> tuple[bool, bool, int, int]:
-        """One that the user chose, then interactive ones, then the newest but a side question."""
-        is_aside = card.get("aside") and not is_unfinished(card)
-        worked = self.ledger.worked(card) - (A_FEW_HOURS if is_aside else 0)
-        return self.is_chosen(card), not card.get("scripted"), worked, card["seen"]
+        """One that the user chose, then interactive ones, then the newest.
+
+        One that was cut off counts as a day newer, and a side question as some hours older.
+        """
+        worked = max(self.ledger.worked(card), card.get("after", 0))
+        if self.is_chosen(card):
+            return True, True, worked, card["seen"]
+        if was_cut_off(card) and not card.get("cleared"):
+            worked += DAY
+        elif card.get("aside") and not is_unfinished(card):
+            worked -= A_FEW_HOURS
+        return False, not card.get("scripted"), worked, card["seen"]
 
     def pending(self) -> list[Card]:
         """Best first, in every checkout."""
@@ -7592,6 +8593,13 @@ class Offer:
         since = cards[0]["worked"] - A_FEW_HOURS
         recent = (c for c in cards if c["worked"] > since and not c.get("scripted"))
         return next(filter(is_unfinished, recent), cards[0])
+
+    def cut_off(self, due: list[Card]) -> Card | None:
+        """What "continue" means before any finished task, however much later that is."""
+        if due and self.is_chosen(due[0]):
+            return None
+        cards = (card for card in due if not self.is_set_aside(card) and not card.get("scripted"))
+        return next(filter(was_cut_off, cards), None)
 
     def is_on_its_way(self, card: Card) -> bool:
         """Whether a window holds it, or is being started on it by `continue`."""
@@ -7740,6 +8748,11 @@ class Delivery:
             self.offer(fresh) if fresh else Offer(self.store, self.project, self.known(), self.card)
         )
         self.save_checkpoint()
+        latest = max(
+            (max(c["worked"], c.get("after", 0)) for c in offer.ledger.cards.values()), default=0
+        )
+        if latest > max(now_ms() + MINUTE, self.card["worked"], self.card.get("after", 0)):
+            self.card["after"] = latest + 1  # the clock was set back
         news = self.news(offer, last_turn)
         meant = next(filter(self.was_continued_by, news), None)
         if not meant and (is_new or news or state.get("offered")):
@@ -7786,6 +8799,8 @@ class Delivery:
             due = shown
         if news is None:
             likeliest = shown[0] if shown else offer.likeliest(due)
+            if likeliest and not is_unfinished(likeliest) and going_on_clause(prompt) is not None:
+                likeliest = offer.cut_off(due) or likeliest
             return task_meant(self.store, prompt, due, likeliest) if due else None
         told = {card["session"] for card in (*news, *self.session.state.get("offered", ()))}
         cut_off = [card for card in due if card["session"] in told and was_cut_off(card)]
@@ -7903,7 +8918,7 @@ class Delivery:
             return DEFAULT_BUDGET
 
     def projects_with_memories(self) -> list[str]:
-        named = page_folders_named(self.store, self.project.name)
+        named = page_folders_named(self.store, self.project, self.known().members)
         projects = [*self.known().members, *named, GLOBAL]
         known = [p for p in projects if os.path.exists(recall_index_path(self.store, p))]
         lacking = (self.store.path("pages", p, MEMORIES) for p in projects if p not in known)
@@ -7915,9 +8930,9 @@ class Delivery:
 
 BRIEF_HEADING = "ai-memory: what is remembered for this project"
 RULES_BYTES = 5000  # for all of a project's rules, which always arrive whole
-RULE_LINE_BYTES = 45  # that a rule takes beside its text, for its age
+RULE_LINE_BYTES = 45  # that a rule takes beside its text, for a note on it
 PINNED_SHARE = 4  # a handoff leaves pinned pages up to a quarter of the room
-QUIET_BRIEF = 950  # characters. Facts are listed only while the brief stays within them
+QUIET_BRIEF = 1100  # characters. Facts are listed only while the brief stays within them
 MEMORY_EXCERPT = 600
 FACT_EXCERPT = 160
 MOST_RECALLED = 5
@@ -7935,7 +8950,7 @@ WORD_WEIGHT = 1.0
 NAME_PART_WEIGHT = 0.6
 LETTER_PAIR_WEIGHT = 0.6
 EVERYDAY_WEIGHT = 0.25
-RECALL_VERSION = 3  # of its terms. Its `v` stays FORMAT, or the hooks of an older release skip it
+RECALL_VERSION = 4  # of its lines. Its `v` stays FORMAT, or the hooks of an older release skip it
 LEARNED_COMMAND = Regex(r"([A-Z][a-z ]+) here with (`.+`)\.\Z")  # Tests run here with `make test`.
 
 
@@ -8073,21 +9088,27 @@ class Recall:
             self.ranked.sort(key=lambda memory: -memory["rank"])
         return self.ranked
 
-    def standing_lines(self, whole: Budget) -> dict[str, str]:
+    def standing_lines(self, whole: Budget) -> tuple[dict[str, str], dict[str, str]]:
+        """Those of the rules, and those of the pinned pages."""
         standing = [memory for memory in self.best() if memory["stands"]]
-        rules = [memory for memory in standing if memory.get("is_rule", True)]
-        pinned = [memory for memory in standing if not memory.get("is_rule", True)]
         room = Budget(RULES_BYTES, RULES_BYTES)
-        lines = self.fitting(rules, room, UNLIMITED)
+        rules = self.fitting([*filter(is_users_rule, standing)], room, UNLIMITED)
         share = Budget(whole.characters // PINNED_SHARE, whole.size // PINNED_SHARE)
         share.size = min(share.size, room.size)
-        return lines | self.fitting(pinned, share, MEMORY_EXCERPT)
+        pinned = [memory for memory in standing if not is_users_rule(memory)]
+        return rules, self.fitting(pinned, share, MEMORY_EXCERPT)
+
+    def blocks(self, heading: str, rules: dict[str, str], others: list[str]) -> str:
+        """The user's rules, and then all else inside the fence."""
+        parts = (rules and as_rules(rules.values()), others and fenced(heading, others))
+        return "\n\n".join(part for part in parts if isinstance(part, str))
 
     def budget_for_rules(self, whole: Budget) -> Budget:
-        """What they need, with the brief's frame."""
-        if not (lines := [*self.standing_lines(whole).values()]):
+        """What they and the pinned pages need, with their frames."""
+        rules, pinned = self.standing_lines(whole)
+        if not rules and not pinned:
             return Budget(0, 0)
-        text = fenced(BRIEF_HEADING, ["## Standing rules", *lines, self.more(99999)])
+        text = self.blocks(BRIEF_HEADING, rules, ["## Pinned", *pinned.values(), self.more(99999)])
         return Budget(len(text) + 3, printed_size(text) + 6)
 
     def more(self, count: int) -> str:
@@ -8096,20 +9117,31 @@ class Recall:
     def brief(self, printed: str, only_rules: bool) -> str:
         """Rules and pinned pages, and then a few facts in what the handoff leaves."""
         budget = self.delivery.budget or Budget(self.delivery.chosen_budget() or DEFAULT_BUDGET)
-        standing = self.standing_lines(budget)
+        rules, pinned = self.standing_lines(budget)
         self.session.wants_maintain |= any(index.is_behind() for index in self.recall_indexes)
-        self.told += [memory for memory in standing if memory not in self.told]
-        lines = ["## Standing rules", *standing.values()] if standing else []
+        self.told += [memory for memory in (*rules, *pinned) if memory not in self.told]
+        self.tell_of_rules_left_out(rules)
+        lines = ["## Pinned", *pinned.values()] if pinned else []
         budget.spend(printed)
         budget.characters = min(budget.characters, QUIET_BRIEF)
+        budget.spend(as_rules(rules.values()) + "\n\n" if rules else "")
         budget.spend(fenced(BRIEF_HEADING, [*lines, "## Also remembered", self.more(99999), "\n"]))
         others = [memory for memory in self.best() if not (memory["stands"] or only_rules)]
         if facts := self.fitting(others, budget, FACT_EXCERPT):
             lines += ["## Also remembered", *facts.values()]
         known = sum(index.count for index in self.recall_indexes)
-        if left_out := known - len(standing) - len(facts) - len(self.needless):
-            lines += [self.more(left_out)] if lines else []
-        return fenced(BRIEF_HEADING, lines) if lines else ""
+        left_out = known - len(rules) - len(pinned) - len(facts) - len(self.needless)
+        if left_out and (lines or rules):
+            lines.append(self.more(left_out))
+        return self.blocks(BRIEF_HEADING, rules, lines)
+
+    def tell_of_rules_left_out(self, told: dict[str, str]) -> None:
+        """Pages that were written by hand, or that came from two machines, can pass the limit."""
+        rules = {memory["id"] for memory in self.best() if is_users_rule(memory)}
+        if left_out := len(rules - told.keys() - self.needless):
+            self.session.notify(
+                f"{counted(left_out, 'rule')} did not fit and went untold; `forget` some"
+            )
 
     def relevant_to(self, prompt: str) -> list[Json]:
         self.read_indexes()
@@ -8132,12 +9164,15 @@ class Recall:
         budget = Budget(RECALLED_BYTES)
         budget.spend(printed + "\n\n")
         budget.size = min(budget.size, RECALLED_BYTES - state.get("told_bytes", 0))
-        budget.spend(fenced(heading, []))
+        budget.spend(f"{as_rules([])}\n\n{fenced(heading, [])}")
         if not (lines := self.fitting(fresh, budget, MEMORY_EXCERPT)):
             return ""
         self.told += lines
         self.count_uses([memory for memory in fresh if memory["id"] in lines])
-        text = fenced(heading, lines.values())
+        rules = {
+            m["id"]: lines.pop(m["id"]) for m in fresh if is_users_rule(m) and m["id"] in lines
+        }
+        text = self.blocks(heading, rules, [*lines.values()])
         state["told_bytes"] = state.get("told_bytes", 0) + printed_size(text)
         return text
 
@@ -8165,8 +9200,8 @@ class Recall:
             self.needless.add(memory["id"])
             return ""
         notes = [*cautions_on(memory), *(f"{file} no longer exists" for file in gone)]
-        length = UNLIMITED if memory.get("is_rule") else length
-        return as_inert(f"- {one_line(text, length)} ({'; '.join(notes)})")
+        line = f"- {one_line(text, UNLIMITED if is_users_rule(memory) else length)}"
+        return as_inert(f"{line} ({'; '.join(notes)})" if notes else line)
 
     def is_known_to_agent(self, text: str) -> bool:
         if self.instructions is None:
@@ -8186,94 +9221,24 @@ class Recall:
         return scrub(text.partition("\n---")[2] if text.startswith("---") else text, 16000).strip()
 
 
+def is_users_rule(memory: Json) -> bool:
+    """An earlier release's index doesn't say so, as its rules have yet to be vetted."""
+    return bool(memory.get("is_users"))
+
+
 def cautions_on(memory: Json) -> Iterator[str]:
-    age = max(0, now_ms() - memory["at"])
-    yield {0: "today", 1: "1 day old"}.get(age // DAY, f"{age // DAY} days old")
-    if age > OLD_AFTER:
-        yield "may be out of date"
-    if memory["is_disputed"]:
-        yield "another memory disagrees"
+    """A rule holds until the user drops it, so its age says nothing."""
+    if not is_users_rule(memory):
+        age = max(0, now_ms() - memory["at"])
+        yield {0: "today", 1: "1 day old"}.get(age // DAY, f"{age // DAY} days old")
+        if age > OLD_AFTER:
+            yield "may be out of date"
+    if caution := memory.get("caution"):
+        yield caution
 
 
 def is_gone(root: str, file: str) -> bool:
     return os.path.isdir(root) and not os.path.lexists(native_path(os.path.join(root, file)))
-
-
-# --- Earlier turns: the one that a prompt returns to, by a file, an identifier or an error --------
-
-# `cart_total`, `CartTotal`, `cart.py`. Shorter ones are too common to point anywhere.
-CODE_NAME = Regex(
-    r"(?a)\b(?=[\w.-]{7})(?:[\w-]++\.[a-z]{1,4}\b(?![./(])|[A-Za-z][a-z\d]*+(?:[A-Z_][a-z]|_[A-Z])\w++)"
-)
-NOT_LETTERS = Regex(r"\S*[/\\\d]\S*|\W+")
-SHORTEST_ERROR = 25  # letters
-NAMES_LOOKED_UP = 16
-MOST_SESSIONS_WITH_NAME = 2  # a name that more have worked on doesn't say which is meant
-
-
-def turn_list_path(store: Store, project: str) -> str:
-    """A line for each recent turn that changed files: a JSON object, a tab, and its signs."""
-    return store.path("local", "shelves", project + ".turns")
-
-
-def error_signs(text: str) -> Iterator[str]:
-    for line in failure_lines(text.splitlines()) if "rror" in text or "FAIL" in text else ():
-        if len(letters := NOT_LETTERS.sub("", line[:400])) >= SHORTEST_ERROR:
-            yield f"!{digest(letters, 5)}"
-
-
-def signs_in(text: str) -> list[str]:
-    """What could only come up again if the work did."""
-    return [*dict.fromkeys((*error_signs(text), *CODE_NAME.findall(text)))]
-
-
-def turns_with_sign(listed: bytes, sign: str) -> list[Json]:
-    """Newest first, and none if it is in many sessions."""
-    turns: list[Json] = []
-    wanted = utf8(f"|{sign}|")
-    found = listed.find(wanted)
-    while found >= 0 and (end := listed.find(b"\n", found)) >= 0:
-        if turn := parse_object(listed[listed.rfind(b"\n", 0, found) + 1 : found]):  # unless torn
-            turns.append(turn)
-        if len({turn["session"] for turn in turns}) > MOST_SESSIONS_WITH_NAME:
-            return []
-        found = listed.find(wanted, end)
-    return turns
-
-
-def turn_returned_to(listed: bytes, signs: list[str], known: list[str]) -> tuple[Json, list[str]]:
-    """With the signs that show it. `known` are the sessions that the asker needs no pointer to."""
-    shared: dict[str, tuple[Json, list[str]]] = {}
-    for sign in signs:
-        for turn in turns_with_sign(listed, sign):
-            shared.setdefault(f"{turn['session']} {turn['turn']}", (turn, []))[1].append(sign)
-    turn, own = max(shared.values(), key=lambda entry: len(entry[1]), default=({}, []))
-    # One name counts only if that turn was about it. A file is changed for many reasons.
-    subject = f"{turn.get('asked')} {turn.get('said')}"
-    is_clear = len(own) > 1 or any(s[0] == "!" or (s in subject and "." not in s) for s in own)
-    return (turn, own) if is_clear and turn["session"] not in known else ({}, [])
-
-
-def pointer_to_turn(delivery: Delivery, prompt: str) -> str:
-    if not (signs := signs_in(prompt[:LONGEST_TYPED_PROMPT])[:NAMES_LOOKED_UP]):
-        return ""
-    card = delivery.card
-    members = delivery.known().members
-    listed = b"\n".join(read_file(turn_list_path(delivery.store, member)) for member in members)
-    told = delivery.session.state.setdefault("told", [])
-    own = (card["session"], *card.get("lineage", ()))
-    known = [handoff_id({"project": card["project"], "session": session}) for session in own]
-    turn, shared = turn_returned_to(listed, signs, known + told)
-    if not turn or any(is_gone(delivery.project.root, file) for file in turn["files"]):
-        return ""
-    told.append(turn["session"])
-    about = ", ".join(sign for sign in shared if sign[0] != "!") or "This error"
-    when = iso_time(turn["at"])[:10]
-    lines = [
-        as_inert(f"{about} came up on {when}: {turn['asked']} → {turn['said']}"),
-        f"That is turn {turn['turn']} of `{delivery.program()} handoff {turn['session']} --full`",
-    ]
-    return fenced("ai-memory: earlier work, perhaps relevant", lines)
 
 
 # --- Payloads: what one call from an agent says, and the reply in its form ------------------------
@@ -8301,6 +9266,7 @@ HOOK_EVENTS = {
     for spelling in (event.replace("-", ""), *others.split())
 }
 AUTOMATIC_PROMPTS = ("system", "loop_wakeup", "schedule_wakeup", "poll_event")  # Claude's sources
+UNNAMED = "unnamed"  # the id of a session that gives none
 CWD_FIELDS = ("cwd", "current_dir", "working_dir", "directory")
 
 
@@ -8322,7 +9288,13 @@ class Payload:
         self.payload = payload = self.in_our_terms(flags, payload)
         self.listens = bool(self.output) or self.agent.name in AGENTS
         self.session_id = self.find_session_id()
+        if parent := self.parent_session(store):
+            self.payload = payload = {**payload, "agent_id": self.session_id}
+            self.session_id = parent
         self.project = Project(store, first_text(payload, *CWD_FIELDS) or os.getcwd())
+        for folder in text_of(payload.get("other_folders")).splitlines():  # of one workspace
+            if real_path(folder) != self.project.cwd and not allows_capture(Project(store, folder)):
+                self.project.captures = False
         self.is_subagent = bool(payload.get("agent_id")) or self.event.startswith("subagent")
         self.transcript = "" if self.is_subagent else first_text(payload, "transcript_path")
         self.source = first_text(payload, "source") or "startup"
@@ -8337,11 +9309,23 @@ class Payload:
         self.agent = agent or Agent("other")
         return payload | changes
 
+    def parent_session(self, store: Store) -> str:
+        """Looked for until it is found, or this is known as a session of the user's own."""
+        if not self.agent.find_parent or self.payload.get("agent_id"):
+            return ""
+        name = session_name(self.agent, self.session_id)
+        note = store.path("local", "parents", name)
+        if (known := read_file(note)) or os.path.exists(state_path(store, name)):
+            return known.decode()
+        if parent := self.agent.find_parent(self.payload):
+            replace_file(note, utf8(parent))
+        return parent
+
     def find_session_id(self) -> str:
         for key in ("session_id", "sessionId", "sessionID", "session", "conversationId"):
             if self.payload.get(key):
                 return str(self.payload[key])
-        return new_id() if self.event == "session-start" else "unnamed"
+        return new_id() if self.event == "session-start" else UNNAMED
 
     def raw_prompt(self) -> str:
         fields = (text_of(self.payload.get(key)) for key in ("prompt", "message", "text"))
@@ -8359,11 +9343,9 @@ class Payload:
             return message_events(unwrapped(sent), "schedule")
         if typed.startswith("/"):
             return prompt_events(typed) + message_events(unwrapped(sent), "template")
-        return (
-            prompt_events(sent, {"typed": scrub(typed, PROMPT_BYTES)})
-            if typed
-            else prompt_events(sent)
-        )
+        if typed or self.payload.get("is_unattributed"):
+            return prompt_events(sent, {"typed": whole_speech(without_blocks(typed))})
+        return prompt_events(sent)
 
     def request(self) -> str:
         """What the user asked for with this prompt, if it is theirs."""
@@ -8479,6 +9461,8 @@ class Payload:
 PAGE_INTERVAL = 5 * MINUTE
 UPKEEP_INTERVAL = 30 * MINUTE  # between the runs of `maintain` that a session under way starts
 NOTICE_BYTES = 500
+NOTICES_SHOWN = 2
+ENV_FILE = Regex(r"\.env(?:rc|\.(?!example|sample|template|dist)[\w.-]++)?\Z")
 
 
 def limit_notice(store: Store) -> str:
@@ -8490,26 +9474,30 @@ def broken_notice(store: Store, cause: str) -> str:
     return f"hooks are not working; run `{doctor}`. {one_line(scrub(cause, 400), 200)}"
 
 
-def notices_path(store: Store, project: str) -> str:
-    return store.path("local", "notices", project)
-
-
 def take_notices(store: Store, card: Card) -> list[str]:
-    """What `maintain` has left for the person, such as a rule that it kept."""
-    path = notices_path(store, card["project"])
-    lines = read_file(path).decode("utf-8", "replace").splitlines()
-    try:
-        if lines:
-            os.remove(path)
-    except OSError:
-        return []  # another window has them
-    return lines[-3:]
+    """What other processes have left for the person, such as a rule that was kept."""
+    lines: list[str] = []
+    for path in (notices_path(store, GLOBAL), notices_path(store, card["project"])):
+        own = read_file(path).decode("utf-8", "replace").splitlines()
+        try:
+            if own:
+                os.remove(path)
+        except OSError:
+            continue  # another window has them
+        lines += own
+    if len(lines) <= NOTICES_SHOWN:
+        return lines
+    more = counted(len(lines) - NOTICES_SHOWN, "more change")
+    return [f"`rules` and `suggestions` show {more}", *lines[-NOTICES_SHOWN:]]
 
 
-def is_off_in_a_window(agent: Agent, cwd: str) -> bool:
-    windows = variable_in_terminals(agent.program, agent.daemon_argument, "AI_MEMORY_PERSIST")
-    here = windows.get(cwd) or [value for own in windows.values() for value in own]
-    return any(map(is_off, here))
+def folder_of_window(argv: list[str], cwd: str) -> str:
+    """Codex works in another folder than its process's if `-C` or `--cd` names one."""
+    for word, following in zip(argv, [*argv[1:], ""], strict=True):
+        if word.startswith(("-C", "--cd=")) or word == "--cd":
+            given = word.removeprefix("-C").removeprefix("--cd").removeprefix("=") or following
+            return real_path(absolute_in(given, slashed(cwd)))
+    return real_path(cwd)
 
 
 class Hook(Payload):
@@ -8520,6 +9508,7 @@ class Hook(Payload):
         super().__init__(store, flags, payload)
         self.store = store
         self.is_remote = is_remote  # it came over HTTP, so our own process says nothing of it
+        self.lines: list[str] = []  # for the person's screen
 
     def run(self, injects: bool = True) -> str:
         """Record the event, and return what to inject."""
@@ -8527,16 +9516,24 @@ class Hook(Payload):
             raise AiMemoryError(self.project.problem)
         if self.is_of_no_interest():
             return ""
-        if not may_capture(self.project) or self.is_off_in_its_terminal():
-            return self.run_without_capture()
+        is_private = self.is_switched_off()
+        is_allowed = allows_capture(self.project)
+        if (is_private or not is_allowed) and not (
+            self.transcript or os.path.isdir(self.store.folder)
+        ):
+            return ""  # there is no store, and nothing that one could import later
         with Session(self.store, session_name(self.agent, self.session_id)) as session:
+            if self.is_private(session, is_private) or not is_allowed:
+                return self.run_without_capture(session)
             if self.began_without_capture(session):
                 return ""
             home = self.enter(session)
-            if not may_capture(home) or self.is_repeat(session):
+            if not allows_capture(home) or self.is_repeat(session):
                 return ""
             last_seen = session.state.get("last_hook", 0)
-            self.record(session, home)
+            with Listening(home, session.state):
+                self.learn_surroundings(session, home)
+                self.record(session, home)
             session.write_events()  # safe before anything that could fail or be slow
             try:
                 text = (
@@ -8552,24 +9549,40 @@ class Hook(Payload):
         is_housekeeping = not self.transcript and self.agent.is_housekeeping(self.project.cwd)
         return self.event == "other" or is_housekeeping
 
-    def is_off_in_its_terminal(self) -> bool:
-        """A daemon runs hooks without the variables of the window that the session is in.
+    def is_switched_off(self) -> bool:
+        """By AI_MEMORY_PERSIST. A daemon runs hooks without the variables of the session's window.
 
-        Which window that is can't be told, so the switch in any one in this folder counts.
+        Which window that is can't be told, so the switch counts in any that it may be.
         """
         agent = self.agent
-        if not agent.daemon_argument or self.is_remote or sys.platform != "linux":
-            return False
-        note = self.store.path("local", "switched-off", session_name(agent, self.session_id))
-        if self.event != "session-start" or self.source == "compact":
-            return os.path.exists(note)
-        if agent.daemon_argument not in calling_process(agent.program)[1]:
-            return False
-        if is_switched_off := is_off_in_a_window(agent, self.project.cwd):
-            replace_file(note, b"")
-        elif os.path.exists(note):
-            os.remove(note)
-        return is_switched_off
+        is_off_here = is_switched_off(os.environ.get(PERSIST))
+        is_start = self.event == "session-start" and self.source != "compact"
+        if not agent.daemon_argument or self.is_remote or not (is_start or is_off_here):
+            return is_off_here
+        if not (windows := windows_of_daemon(agent.program, agent.daemon_argument)):
+            return is_off_here
+        cwd = path_key(self.project.cwd)
+        here = [w for w in windows if path_key(folder_of_window(*w[:2])) == cwd]
+        private = [window for window in windows if is_switched_off(window[2].get(PERSIST))]
+        if not here:
+            return is_off_here or bool(private)
+        # A session that is resumed or forked keeps its own folder.
+        if self.source in ("resume", "fork") or any(window in here for window in private):
+            return bool(private)
+        if private and is_start:
+            self.lines.append(f"recording this session: {PERSIST} is off only in another folder")
+        return False
+
+    def is_private(self, session: Session, is_off_now: bool) -> bool:
+        """Once it has been, it stays so, since its model goes on knowing what was said."""
+        state = session.state
+        is_unread = "tool" not in self.event and not state.get("cursor", {}).get("offset")
+        if "private" not in state and (is_off_now or is_unread or not session.card):
+            transcript = self.transcript and native_path(self.transcript)
+            if is_off_now or session.take_marks(self.agent, transcript) == "private":
+                has_past = bool(session.card) or self.source in ("resume", "fork")
+                state["private"] = (now_ms() - 2000 if has_past else 0, 0)
+        return "private" in state
 
     def tell_the_person(self, session: Session) -> None:
         """At a limit no agent is known to show a line, so that one is said again at the next."""
@@ -8578,7 +9591,7 @@ class Hook(Payload):
             self.say([limit_notice(self.store)])
         if self.is_on_screen() and not session.card.get("scripted"):
             lines = session.state.pop("notices", []) + take_notices(self.store, session.card)
-            self.say(lines)
+            self.say(self.lines + lines)
 
     def say(self, lines: list[str]) -> None:
         if lines and self.store.shows_notices():
@@ -8618,31 +9631,41 @@ class Hook(Payload):
         return is_due
 
     def may_inject(self) -> bool:
-        is_wanted = not is_off(os.environ.get("AI_MEMORY_HANDOFF"))
+        is_wanted = not is_switched_off(os.environ.get("AI_MEMORY_HANDOFF"))
         return is_wanted and self.listens and not self.is_subagent
 
-    def run_without_capture(self) -> str:
+    def run_without_capture(self, session: Session) -> str:
         """Store none of its text, now or from its transcript later. It may still be handed work."""
-        name = session_name(self.agent, self.session_id)
-        is_known = os.path.exists(state_path(self.store, name))
+        state = session.state
+        is_first = self.event == "session-start" or not state.get("muted")
+        if self.session_id == UNNAMED:  # all sessions without an id have that one
+            state.pop("private", None)
+        else:
+            self.mark(session)
+        session.overwrite(json_line({"root": self.project.root, **state, "muted": True}))
+        is_surprising = self.agent.daemon_argument or not is_switched_off(os.environ.get(PERSIST))
+        if is_first and "private" in state and is_surprising and self.is_on_screen():
+            self.say([f"not recording this session, since {PERSIST} is or was off for it"])
         is_start = self.event == self.agent.first_answered and self.source in ("startup", "new")
-        is_start &= self.event == "session-start" or not is_known
-        if is_start and self.agent.daemon_argument and allows_capture(self.project):
-            self.say(["not recording this session, since AI_MEMORY_PERSIST is off"])
-        if not os.path.isdir(self.store.path("local")):
+        if not (is_first and is_start and self.may_inject()):
             return ""
-        if not (is_start or self.transcript or is_known):
-            return ""
-        with Session(self.store, name) as session:
-            if (self.transcript or self.agent.transcript) and not session.state.get("muted"):
-                session.overwrite(
-                    json_line({"root": self.project.root, **session.state, "muted": True})
-                )
-            session.card = {"session": name, "agent": self.agent.name}
-            if is_start and self.may_inject():
-                delivery = Delivery(session, self.project, consumes=False)
-                return self.at_start(delivery, self.source, 0)
-        return ""
+        session.card = {"session": session.name, "agent": self.agent.name}
+        return self.at_start(Delivery(session, self.project, consumes=False), self.source, 0)
+
+    def mark(self, session: Session) -> None:
+        """In the journal, where it outlasts `local/` and travels with backups."""
+        state = session.state
+        if "private" not in state:
+            if not state.get("muted"):
+                PrivateMarks(self.store).add("muted", [session.name])
+            return
+        marks = PrivateMarks(self.store)
+        marks.add("private", [session.name])
+        if self.transcript and os.path.isfile(path := native_path(self.transcript)):
+            since, offset = state["private"]
+            lines = [*lines_of(path, offset if offset <= os.path.getsize(path) else 0)]
+            marks.add_messages(self.agent, lines, since)
+            state["private"] = since, offset + sum(map(len, lines[:-1]))  # the last may yet grow
 
     def enter(self, session: Session) -> Project:
         """Start or take up the session, and return the project where it began."""
@@ -8674,7 +9697,7 @@ class Hook(Payload):
     def follow_transcript(self, session: Session, home: Project) -> None:
         """When a session moves to another file, the rest of the old one is read first."""
         path = native_path(self.transcript)
-        if session.state.get("transcript", path) != path and may_capture(home):
+        if session.state.get("transcript", path) != path and allows_capture(home):
             session.catch_up(home)
         session.state["transcript"] = path
 
@@ -8704,15 +9727,43 @@ class Hook(Payload):
         is_prompt = self.event == "user-prompt-submit"
         return has_moved and is_by_hand and is_prompt and not is_under_way and not is_inside
 
+    def learn_surroundings(self, session: Session, home: Project) -> None:
+        """The agent can read its environment and the .env files, and repeat a value from them."""
+        folders = {home.root, self.project.cwd}
+        names = ((f, name) for f in folders if os.access(f, os.R_OK) for name in list_folder(f))
+        paths = (os.path.join(folder, name) for folder, name in names if ".env" in name)
+        files = [
+            p for p in paths if ENV_FILE.search(p) and os.path.isfile(p) and os.access(p, os.R_OK)
+        ]
+        stamp = digest(str(sorted(file_stamp(os.stat(file)) for file in files)), 4)
+        if self.event == "session-start" or "surroundings" not in session.state:
+            variables = {} if self.is_remote else os.environ
+            learn_from_unstored(
+                "\n".join(
+                    f"{name}={value}"
+                    for name, value in variables.items()
+                    if len(value) <= LONGEST_VALUE
+                )
+            )
+        if session.state.get("surroundings") != stamp:
+            session.state["surroundings"] = stamp
+            for file in files:
+                with open(file, "rb") as opened:
+                    learn_from_unstored(opened.read(UNSTORED_WINDOW).decode("utf-8-sig", "replace"))
+
     def record(self, session: Session, home: Project) -> None:
         worked = session.card["worked"]
         if self.event == "session-start":
             session.state["started"] = True
+        if self.agent.sends_briefs_as_prompts:
+            self.note_subagents_brief(session)
         if self.reads_transcript(session.card):
             session.catch_up(home)
         self.note_limit(session)
-        for event in self.events(home):
+        home.withheld.update(session.state.get("cursor", {}).get("withheld", ()))
+        for event in map(ToolCalls(home, self.project.cwd).storable, self.events(home)):
             session.add_from_hook(self.attributed(event))
+            self.tell_of_loss(session, event)
         if home.branch and (branch := scrub(home.branch, 300)) != session.state.get("branch"):
             session.state["branch"] = branch
             session.add({"kind": "branch", "text": branch})
@@ -8720,6 +9771,28 @@ class Hook(Payload):
             session.note_shell_changes(home)
         self.note_manner(session)
         self.note_time(session, has_worked=session.card["worked"] > worked)
+
+    def tell_of_loss(self, session: Session, event: Event) -> None:
+        if event["kind"] == "prompt" and event["text"].endswith(PRIVATE_REST):
+            session.notify("a <private> tag was not closed, so the rest of that prompt is not kept")
+        elif event["kind"] == "prompt" and TOO_LONG in event["text"]:
+            session.notify(
+                f"that prompt is over {SPEECH_BYTES >> 10} KiB, so its middle is not kept"
+            )
+
+    def note_subagents_brief(self, session: Session) -> None:
+        """Where a brief comes as any prompt does, only the start just before it tells it apart."""
+        now = now_ms()
+        due = [brief for brief in session.state.get("briefs", ()) if now - brief[1] < MINUTE]
+        subagent = digest(first_text(self.payload, "agent_id"), 4)
+        if self.event == "subagent-start":
+            due.append((subagent, now))
+        elif self.event == "subagent-stop":
+            due = [brief for brief in due if brief[0] != subagent]
+        elif self.event == "user-prompt-submit" and due:
+            del due[0]
+            self.is_subagent = True
+        session.state["briefs"] = [] if self.event == "stop" else due
 
     def attributed(self, event: Event) -> Event:
         if not self.is_subagent:
@@ -8784,9 +9857,7 @@ class Hook(Payload):
         return self.at_prompt(delivery, request, last_seen) if request else ""
 
     def at_prompt(self, delivery: Delivery, request: str, last_seen: int) -> str:
-        text = delivery.at_prompt(request, last_seen or now_ms()) or pointer_to_turn(
-            delivery, request
-        )
+        text = delivery.at_prompt(request, last_seen or now_ms())
         recalled = self.from_memory(
             self.recall(delivery), lambda recall: recall.for_prompt(text, request)
         )
@@ -8921,6 +9992,7 @@ def run_hook(flags: dict[str, str], payload: Json | None = None) -> NoReturn:
     store = hook = None
     try:
         store = Store(flags.get("--data-dir", ""))
+        store.open_known_values()
         if sys.platform == "win32":
             import msvcrt
 
@@ -8931,7 +10003,11 @@ def run_hook(flags: dict[str, str], payload: Json | None = None) -> NoReturn:
         if payload is None:
             raise AiMemoryError(BAD_PAYLOAD)
         hook = Hook(store, flags, payload)
-        reply = hook.capture_decision() if "--check-capture" in flags else hook.reply(hook.run())
+        reply = (
+            hook.capture_decision()
+            if "--check-capture" in flags
+            else hook.reply(without_known(hook.run()))
+        )
     except BaseException as error:  # nothing that goes wrong here may reach the agent
         if store:
             reply = report_failure(error, store, flags, hook) or reply
@@ -9268,6 +10344,10 @@ format = {FORMAT}
 # auto = false
 # timeout = 60  # seconds
 
+[mcp]
+# Let an agent that works in one project read and write the others, and write global pages.
+# all_projects = false
+
 [consolidation]
 # It runs by itself once both this many hours and this many sessions have passed.
 # auto = true
@@ -9330,6 +10410,10 @@ class BridgeSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     auto: bool = False
 
 
+class McpSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    all_projects: bool = False
+
+
 class ProviderSettings(msgspec.Struct, forbid_unknown_fields=True):
     provider: str = ""
     model: str = ""
@@ -9346,6 +10430,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     decay: DecaySettings = DecaySettings()
     bridge: BridgeSettings = BridgeSettings()
     sync: SyncSettings = SyncSettings()
+    mcp: McpSettings = McpSettings()
     llm: ProviderSettings | None = None
     embedding: ProviderSettings | None = None
 
@@ -10289,6 +11374,7 @@ class Installer(Client, kw_only=True):
     hand_over: Callable[[Briefing], list[str]] | None = None  # arguments that start it on a task
     transcript_patterns: tuple[str, ...] = ()
     database: Callable[[], str] | None = None  # where it keeps its sessions in one instead
+    own_process: str = ""  # a flag with which it runs hooks itself, and not through its daemon
     through_shell: bool = True  # as it starts a hook
     waits_per_call: int = 1  # the hooks that it waits for at each command or edit
     advice: str = ""
@@ -10440,6 +11526,7 @@ CLIENT_ROWS = (
         tools="update_plan",
         waits_per_call=0,
         launch=codex_launch,
+        own_process="--no-daemon",
         hand_over=to_codex,
         transcript_patterns=("*sessions/**/rollout-*.jsonl", "*sessions/**/rollout-*.jsonl.zst"),
         advice="Codex runs no hook until you trust it. Start `codex` and approve ours at"
@@ -10541,8 +11628,8 @@ CLIENT_ROWS = (
         mcp_fields={"type": "stdio"},
         hook_form=VsCodeHookFile,
         handler=vscode_handler,
-        events=["SessionStart", "UserPromptSubmit", "PostToolUse", "Stop"],
-        optional_events=["PreCompact", "SubagentStart", "SubagentStop"],
+        events="SessionStart UserPromptSubmit PostToolUse Stop SubagentStart SubagentStop".split(),
+        optional_events=["PreCompact"],
     ),
     Client(
         agent=Agent("claude-desktop", "Claude Desktop"),
@@ -10845,19 +11932,11 @@ def lent_hooks(store: Store, installer: Installer, hooks: Json) -> list[str]:
     return installer.launch(hooks, scratch) if installer.launch else []
 
 
-def unheard_switch() -> str:
-    """A warning, where hooks can't look up the variables of the window that they serve."""
-    is_heard = sys.platform == "linux" or not CLIENTS[CODEX.name].is_present()
-    if is_heard or not is_off(os.environ.get("AI_MEMORY_PERSIST")):
-        return ""
-    return "AI_MEMORY_PERSIST may not reach Codex, whose hooks run in a daemon that windows share"
-
-
 def run_agent(store: Store, installer: Installer, arguments: list[str]) -> int:
     """Start an agent with our hooks for this launch alone."""
     program = program_of_agent(installer)
-    if installer.agent.daemon_argument and (warning := unheard_switch()):
-        raise AiMemoryError(f"{warning}; switch capture off in {MARKER} instead")
+    if is_switched_off(os.environ.get(PERSIST)) and installer.own_process not in ("", *arguments):
+        arguments = [installer.own_process, *arguments]
     hooks = missing_hooks(store, installer)
     if hooks and not installer.launch:
         raise AiMemoryError(
@@ -10935,8 +12014,10 @@ class Scope:
         self.checkout = checkout
         self.id = checkout.id
         self.name = checkout.name
-        named = dict.fromkeys(page_folders_named(store, self.name), FOREVER)
-        self.members = ledger_of(store, checkout).members | named
+        members = ledger_of(store, checkout).members
+        self.members = members | dict.fromkeys(
+            page_folders_named(store, checkout, members), FOREVER
+        )
 
     def offer(
         self, receiver: Card | None = None, checkout: Checkout | None = None, whole: bool = True
@@ -11366,7 +12447,10 @@ class Page(msgspec.Struct):
 def load_page(project: str, name: str, file: str) -> Page:
     with open(file, "rb") as stream:
         data = stream.read(PAGE_BYTES + 1)
-        changed = os.fstat(stream.fileno()).st_mtime
+        return page_from(project, name, data, os.fstat(stream.fileno()).st_mtime)
+
+
+def page_from(project: str, name: str, data: bytes, changed: float) -> Page:
     text = page_text(data)
     try:
         fields, body = split_front_matter(text)
@@ -11415,16 +12499,21 @@ def title_of(fields: Json, body: str, name: str) -> str:
     return one_line(scrub(title, 2000), 200)
 
 
-def utc_time(text: str, time_of_day: str = "00:00:00") -> str:
-    """An ISO date or time in the one UTC form that sorts as text, or "" if it is neither."""
+def moment_in(text: str, time_of_day: str = "00:00:00") -> datetime.datetime | None:
+    """An ISO date or time, which may have slashes or lack its leading zeros."""
     if loose := re.match(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)", text):
         text = f"{loose[1]}-{loose[2]:0>2}-{loose[3]:0>2}{text[loose.end() :]}"
     try:
         when = datetime.datetime.fromisoformat(f"{text}T{time_of_day}" if len(text) == 10 else text)
-        when = when.astimezone(datetime.UTC) if when.tzinfo else when
+        return when.astimezone(datetime.UTC) if when.tzinfo else when
     except (ValueError, OverflowError):
-        return ""
-    return when.replace(tzinfo=None).isoformat(timespec="seconds") + "Z"
+        return None
+
+
+def utc_time(text: str, time_of_day: str = "00:00:00") -> str:
+    """The same in the one UTC form that sorts as text, or "" if it is neither."""
+    when = moment_in(text, time_of_day)
+    return when.replace(tzinfo=None).isoformat(timespec="seconds") + "Z" if when else ""
 
 
 def has_expired(expires_at: str) -> bool:
@@ -11516,14 +12605,16 @@ def new_page(name: str, text: str, fields: Json) -> str:
     return with_front_matter(fields, body, matter)
 
 
-def write_page(scope: Scope, given: str, text: str, fields: Json) -> str:
-    """Create or replace a page, redacted, and return its name. What it replaces is archived."""
+def checked_page_name(store: Store, given: str) -> str:
     name = page_name(given)
-    store = scope.store
     if scrub(given, 4096) != given:
         raise AiMemoryError("that page name holds a secret; choose another")
-    name = Erasures(store).removed_from(name)
-    page = new_page(name, text.removeprefix("\ufeff"), fields)
+    return Erasures(store).removed_from(name)
+
+
+def write_page(scope: Scope, name: str, page: str) -> Path:
+    """Create or replace a page, redacted. What it replaces is archived."""
+    store = scope.store
     with exclusively(store, "writing"):
         files = {member: page_file(store, member, name) for member in scope.members}
         project = next((member for member, file in files.items() if file.is_file()), scope.id)
@@ -11531,7 +12622,7 @@ def write_page(scope: Scope, given: str, text: str, fields: Json) -> str:
         if files[project].is_file():
             archive_file(store, project, files[project])
         save_page(store, files[project], page)
-    return name
+    return files[project]
 
 
 def delete_page(store: Store, project: str, file: Path) -> Path:
@@ -11567,9 +12658,8 @@ def slug_of(text: str) -> str:
 
 
 def session_page_stem(card: Card) -> str:
-    """Such as `2026-03-14-fix-the-cart-total-1f0c9a2e`."""
-    parts = (iso_time(card["began"])[:10], slug_of(card.get("title", "")), handoff_id(card))
-    return "-".join(filter(None, parts))
+    """Such as `2026-03-14-codex-1f0c9a2e`. A prompt's words may hold a secret, so it has none."""
+    return f"{iso_time(card['began'])[:10]}-{safe_name(card['agent'], 24)}-{handoff_id(card)}"
 
 
 def as_literal(text: str) -> str:
@@ -11834,7 +12924,7 @@ def closeness(asked: tuple[int, int, int], date: str) -> float:
 
 # --- The index: SQLite FTS5 over the pages' passages. Deleting it loses nothing -------------------
 
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 INDEX_DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
 PASSAGE_CHARACTERS = 240
 PASSAGE_BITS = 13  # a passage's id is its page's id, then its number on the page
@@ -11857,11 +12947,11 @@ CREATE TABLE vectors (page INT, chunk INT, space TEXT, digest TEXT, signs BLOB, 
 CREATE INDEX vectors_by_page ON vectors (space, page, signs);
 CREATE INDEX vectors_by_digest ON vectors (digest);
 CREATE INDEX pages_by_session ON pages (project, session);
-CREATE TABLE progress (project TEXT PRIMARY KEY, stamp TEXT, ledger TEXT);
+CREATE TABLE progress (project TEXT PRIMARY KEY, stamp TEXT, unsettled TEXT, ledger TEXT);
 CREATE TABLE sessions (session TEXT PRIMARY KEY, project TEXT, revision TEXT, title TEXT);
 CREATE TABLE turns (
     session TEXT, turn INT, project TEXT, at INT, agent TEXT, branch TEXT, asked TEXT, said TEXT,
-    ending TEXT, commits TEXT, follow_up TEXT, listed TEXT, PRIMARY KEY (session, turn));
+    ending TEXT, commits TEXT, has_edits INT, PRIMARY KEY (session, turn));
 CREATE INDEX turns_by_time ON turns (project, at);
 CREATE TABLE changes (session TEXT, turn INT, path TEXT, said TEXT, committed TEXT, is_sure INT);
 CREATE INDEX changes_by_path ON changes (path);
@@ -11924,6 +13014,7 @@ class Index:
         plain = plain_path(self.file)
         db = sqlite3.connect(plain if len(plain) < 240 else self.file, timeout=60)
         db.row_factory = sqlite3.Row
+        db.execute("PRAGMA cache_spill = OFF")  # or a long change would shut readers out
         return db
 
     def is_ready(self) -> bool:
@@ -11992,7 +13083,10 @@ class Index:
         session = session_shown_by(page)
         place = (page.project, file, page.path, link_key(page.path), stamp)
         memory = memory_of(page)
-        kept = (bool(memory and memory.superseded_by), memory and msgspec.msgpack.encode(memory))
+        kept = (
+            bool(memory and (memory.superseded_by or memory.withheld)),
+            memory and msgspec.msgpack.encode(memory),
+        )
         row = (*place, *about, *session, len(terms), problem, *kept)
         insert = f"INSERT INTO pages VALUES (NULL{', ?' * len(row)})"
         number = self.db.execute(insert, row).lastrowid or 0
@@ -12045,8 +13139,7 @@ class Index:
 
 # --- History: each turn in the index, with the files that it changed ------------------------------
 
-TURNS_LISTED = 2000  # for hooks, which read them all
-FILES_POINTED_TO = 3
+TURNS_COUNTED = 2000  # the latest, for the files most worked on
 DAYS_LOGGED = 7
 COMMITS_COMPARED = 1000
 WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
@@ -12146,18 +13239,17 @@ def period_meant(when: str) -> tuple[int, int]:
     )
     if found := PERIOD.fullmatch(f"on {text}" if text in WEEKDAYS else text):
         first, last = days_of(found)
-    elif stamp := utc_time(when.strip()):
+    elif moment := moment_in(when.strip()):
+        if not 1971 <= moment.year < 2999:  # which not every system can place in time
+            moment = datetime.datetime(1971 if moment.year < 1971 else 2999, 1, 1)
         if len(when.strip()) > len("2027-01-31"):
-            moment = datetime.datetime.fromisoformat(
-                stamp if when.endswith("Z") else when.strip().replace("/", "-")
-            )
             return int(moment.timestamp() * 1000), int(moment.timestamp() * 1000) + 1000
-        first = last = max(datetime.date(1971, 1, 1), datetime.date.fromisoformat(stamp[:10]))
+        first = last = moment.date()
     else:
         raise AiMemoryError(
             f"{when!r} is no date; use 2027-01-31, yesterday, monday, 3d or last week"
         )
-    return start_of(first), start_of(min(last, datetime.date(2999, 1, 1)) + datetime.timedelta(1))
+    return start_of(first), start_of(last + datetime.timedelta(1))
 
 
 def period_in(query: str) -> Match[str] | None:
@@ -12197,15 +13289,6 @@ def said_of_file(reply: str, path: str) -> str:
     return ""
 
 
-def signs_of_turn(turn: Turn, files: list[str]) -> list[str]:
-    """Files count only if it changed them, and errors only if it was told of them or met them."""
-    outputs = "\n".join(event.get("output", "") for event in turn.of("command"))
-    said = f"{turn.prompt[:LONGEST_TYPED_PROMPT]}\n{turn.last_words()[:4000]}"
-    names = [sign for sign in signs_in(said) if "." not in sign]
-    signs = (*map(posixpath.basename, files[:12]), *names[:24], *[*error_signs(outputs)][:4])
-    return [*dict.fromkeys(signs)]
-
-
 class SessionHistory:
     """One session as the rows of `turns` and `changes`."""
 
@@ -12222,25 +13305,13 @@ class SessionHistory:
 
     def add_turn(self, number: int) -> None:
         turn = self.turns[number]
-        follows_work = bool(self.changes) and size_of(turn.typed) <= FEW_LINES
         branch, commits = self.read_events(number)
         asked = asked_in(self.turns, number)
         said = substance_of(turn.last_words(), FEW_LINES)
         at = turn.at or self.card["began"]
-        listed = ""
-        if files := [path for path in changed_files(turn.steps()) if not os.path.isabs(path)]:
-            about = {
-                "session": self.id,
-                "turn": number + 1,
-                "at": at,
-                "files": files[:FILES_POINTED_TO],
-            }
-            about |= {"asked": one_line(asked, ONE_LINE), "said": one_line(said, 2 * ONE_LINE)}
-            listed = f"{json_text(about)}\t|{'|'.join(signs_of_turn(turn, files))}|\n"
-        follow_up = turn.typed if follows_work and not self.card.get("scripted") else ""
+        has_edits = not all(map(os.path.isabs, changed_files(turn.steps())))
         place = (self.id, number + 1, self.card["project"], at, self.card["agent"], branch)
-        told = (asked, said, ending_words(turn), json.dumps(commits), follow_up, listed)
-        self.rows.append((*place, *told))
+        self.rows.append((*place, asked, said, ending_words(turn), json.dumps(commits), has_edits))
 
     def read_events(self, number: int) -> tuple[str, list[str]]:
         """Returns the branch that its work was on, and its commits."""
@@ -12277,14 +13348,8 @@ class SessionHistory:
             index.rows(f"DELETE FROM {table} WHERE session = ?", self.id)
         about = (self.card["project"], revision_of(self.card), session_title(self.card, self.turns))
         index.rows("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", self.id, *about)
-        index.db.executemany(f"INSERT INTO turns VALUES (?{', ?' * 11})", self.rows)
+        index.db.executemany(f"INSERT INTO turns VALUES (?{', ?' * 10})", self.rows)
         index.db.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", self.changes)
-
-
-def write_turn_list(index: Index, project: str) -> None:
-    query = "SELECT listed FROM turns WHERE project = ? AND listed != '' ORDER BY at DESC LIMIT ?"
-    if listed := "".join(row[0] for row in index.rows(query, project, TURNS_LISTED)):
-        replace_file(turn_list_path(index.store, project), utf8(listed))
 
 
 class FileChange(msgspec.Struct):
@@ -12419,7 +13484,7 @@ def log_entries(index: Index, names: dict[str, str], filters: Filters) -> list[L
 def log_entry(day: str, turns: list[sqlite3.Row], names: dict[str, str]) -> LogEntry:
     """`turns` come newest first."""
     last = turns[0]
-    telling = [turn for turn in turns if turn["listed"]] or turns  # the last that changed files
+    telling = [turn for turn in turns if turn["has_edits"]] or turns
     return LogEntry(
         day=day,
         project=names[last["project"]],
@@ -12435,7 +13500,7 @@ def busiest_files(index: Index, projects: Iterable[str], count: int) -> list[tup
     """Each with the number of sessions that changed it."""
     query = (
         "SELECT path, count(DISTINCT session) AS n FROM changes WHERE session IN"
-        f" (SELECT session FROM turns WHERE {IN_PROJECTS} ORDER BY at DESC LIMIT {TURNS_LISTED})"
+        f" (SELECT session FROM turns WHERE {IN_PROJECTS} ORDER BY at DESC LIMIT {TURNS_COUNTED})"
         " AND path NOT LIKE '/%' AND path NOT LIKE '_:%'"
         " GROUP BY path ORDER BY n DESC, path LIMIT ?"
     )
@@ -12864,6 +13929,9 @@ def fused_hits(
 # --- Catching up: the pages and their index, brought up to the journal ----------------------------
 
 
+READERS_PATIENCE = 0.2  # seconds
+
+
 class LintFinding(msgspec.Struct):
     kind: str
     path: str
@@ -12880,9 +13948,27 @@ def journal_stamp(store: Store, project: str) -> str:
     return digest(f"{stamps} {now_ms() // DAY} {len(store_wide_lines(store, REGISTRY))}")
 
 
+def file_digest(path: str) -> str:
+    return blake2b(read_file(path), digest_size=8).hexdigest()
+
+
+def transcript_stamp(store: Store, session: str) -> str:
+    state = as_dict(parse_object(read_file(state_path(store, session))))
+    path = first_text(state, "transcript")
+    return file_stamp(os.stat(path)) if os.path.isfile(path) else ""
+
+
 def is_behind_journal(index: Index, project: str) -> bool:
-    stamp = index.value("SELECT stamp FROM progress WHERE project = ?", project)
-    return bool(stamp != journal_stamp(index.store, project))
+    """A session in mid-turn can gain work with no new line in the ledger."""
+    store = index.store
+    for stamp, unsettled in index.rows(
+        "SELECT stamp, unsettled FROM progress WHERE project = ?", project
+    ):
+        return bool(stamp != journal_stamp(store, project)) or any(
+            stamps != [transcript_stamp(store, name), file_digest(state_path(store, name))]
+            for name, stamps in json.loads(unsettled).items()
+        )
+    return True
 
 
 class SessionWriter:
@@ -12893,8 +13979,8 @@ class SessionWriter:
         self.store = index.store
         self.project = project
         self.count = 0  # of pages written
-        self.is_indexed = False
         self.unsettled: dict[str, Card] = {}
+        self.stamps: dict[str, list[str]] = {}  # of their transcripts and states, as they were read
         self.lessons: Lessons | None = None
 
     @functools.cached_property
@@ -12914,8 +14000,12 @@ class SessionWriter:
         is_unsettled = card["status"] in ("working", "new") and not card.get("ended")
         is_recent = now_ms() - card["seen"] < DAY
         if is_unsettled and (is_recent or self.pages.is_due(card)):
+            name = card["session"]
+            transcript = transcript_stamp(self.store, name)
             card = refreshed(self.store, card)
-            self.unsettled |= {card["session"]: card} if is_recent else {}
+            if is_recent:
+                self.unsettled[name] = card
+                self.stamps[name] = [transcript, file_digest(state_path(self.store, name))]
         return card
 
     def take_all(self, ledger: Ledger, progress: Callable[[int, int], None] | None) -> None:
@@ -12938,7 +14028,6 @@ class SessionWriter:
             self.learn_from(card, turns)
             self.count += self.pages.write(card, turns)
         SessionHistory(card, turns).save(self.index)
-        self.is_indexed = True
 
 
 class Wiki:
@@ -12947,7 +14036,6 @@ class Wiki:
     def __init__(self, store: Store, is_on_timer: bool = False) -> None:
         self.store = store
         self.is_on_timer = is_on_timer
-        self.lock = threading.RLock()
         self.stamps: dict[str, object] = {}  # each project's when it was last caught up
         self.tended_at = 0
         self.counted: dict[str, tuple[object, list[Event]]] = {}  # see `counted_events`
@@ -12960,20 +14048,22 @@ class Wiki:
         finally:
             index.db.close()
 
-    def catch_up(self, projects: list[str] | None = None, rebuild: bool = False) -> int:
+    def catch_up(
+        self, projects: list[str] | None = None, rebuild: bool = False, patience: float = 600
+    ) -> int:
         """Write the session pages that are due and index what changed. Returns pages written."""
         projects = project_ids(self.store) if projects is None else [*dict.fromkeys(projects)]
         try:
-            return self.refresh(projects, rebuild)
+            return self.refresh(projects, rebuild, patience)
         except INDEX_DAMAGE as error:
             lacks_table = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
             if isinstance(error, sqlite3.OperationalError) and not lacks_table:
                 raise  # a full disk or a lock, which starting again would not cure
-            return self.refresh(projects, rebuild=True)
+            return self.refresh(projects, True, patience)
 
-    def refresh(self, projects: list[str], rebuild: bool) -> int:
+    def refresh(self, projects: list[str], rebuild: bool, patience: float) -> int:
         progress = show_progress if rebuild else None
-        with self.lock, exclusively(self.store, "indexing", 600), self.index() as index:
+        with exclusively(self.store, "indexing", patience), self.index() as index:
             stamps = {project: self.stamp(project) for project in projects}
             if is_new := rebuild or not index.is_ready():
                 index.clear()
@@ -13004,27 +14094,27 @@ class Wiki:
             index.update([project])
             with project_lock(self.store, project):
                 Ledger(self.store, project).save()  # after an import or a merge, no hook has yet
-        if writer.is_indexed or not os.path.exists(turn_list_path(self.store, project)):
-            write_turn_list(index, project)
+        for other in writer.lessons.other_projects if writer.lessons else ():
+            index.update([other])
+            write_recall_index(index, other, anew=False)
         write_front_page(index, project)
         # Any other card comes back with its next ledger line.
         ledger.keep_only(writer.unsettled)
         with index.db:
-            row = (project, "" if writer.unsettled else stamp, json_text(ledger.state()))
-            index.rows("INSERT OR REPLACE INTO progress VALUES (?, ?, ?)", *row)
+            row = (project, stamp, json_text(writer.stamps), json_text(ledger.state()))
+            index.rows("INSERT OR REPLACE INTO progress VALUES (?, ?, ?, ?)", *row)
         return writer.count
 
     def rewrite_session(self, card: Card) -> None:
         """After something was added to its log that is no work, and so leaves its card alone."""
         self.catch_up([card["project"]])
-        with self.lock, exclusively(self.store, "indexing", 600), self.index() as index:
+        with exclusively(self.store, "indexing", 600), self.index() as index:
             writer = SessionWriter(index, card["project"])
             turns = split_turns(read_events(self.store, card))
             with index.db:
                 SessionHistory(card, turns).save(index)
             if handoff_id(card) in writer.pages.existing:  # one that is gone was removed on purpose
                 writer.pages.write(card, turns)
-            write_turn_list(index, card["project"])
         self.catch_up([card["project"]])
 
     def stamp(self, project: str) -> object:
@@ -13050,9 +14140,11 @@ class Wiki:
         return False
 
     def catch_up_if_allowed(self, projects: list[str]) -> None:
-        """In an agent's sandbox the store is read-only, and the index as it stands must do."""
+        """While upkeep has the index, or in a read-only sandbox, the index as it stands must do."""
         try:
-            self.catch_up(projects)
+            self.catch_up(projects, patience=READERS_PATIENCE)
+        except Busy:
+            print("ai-memory: the newest work is still being indexed", file=sys.stderr)
         except OSError as error:
             is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
             if not is_read_only or not os.path.exists(self.store.path("local", "index.sqlite")):
@@ -13138,7 +14230,9 @@ class Wiki:
         found = self.ask(project_ids(self.store), lambda index: [*lint_findings(index, members)])
         for memory in self.memories(members):
             if memory.conflicts_with:
-                detail = f"it may contradict {', '.join(memory.conflicts_with)}"
+                detail = (
+                    f"it is similar to {', '.join(memory.conflicts_with)}, and may contradict it"
+                )
                 found.append(LintFinding("contradiction", memory.path, detail))
         paths = {page["path"] for page in self.pages(scope)}
         for said in MemoryLog(self.store, members).verdicts.values():
@@ -13223,42 +14317,6 @@ PAGERANK_ROUNDS = 20
 MemoryType = typing.Literal["user", "feedback", "project", "reference"]
 Verdict = typing.Literal["helpful", "not_helpful", "stale", "wrong"]
 NAMED_FILE = lazy_pattern(r"(?<![\w./:~$@*-])(?:[\w.-]+/)*[\w.-]*\w\.[A-Za-z]\w{0,5}(?![\w/(])")
-# "Use pnpm", "keep the API as it is", "we don't mock the database", "no lodash", "tabs only"
-INSTRUCTION = lazy_pattern(
-    r"(?i)(?:\A|[,;:—–] |\b(?:and|but|please|pls|also|just|then) )"
-    r"(?:always|never|don'?t|do not|avoid|leave|no more|no new|skip|only|ensure|keep|use|remember"
-    r"|note|follow|stop \w+ing)\b"
-    r"|\b(?:(?:you|we) (?:don't|do not|never|always)"
-    r"|should(?:n't| not| never| always| be| only| use"
-    r"| stay| still| keep| go| live)|can't|cannot|not (?:allowed|supported|to)|no (?:need|longer)"
-    r"|off limits|hands off|forbidden|banned|make sure|be sure"
-    r"|(?:has|have|needs) to|stick (?:to|with)"
-    r"|prefer|instead|rather (?:than|not)|going forward|require[ds]|at (?:most|least)|important)\b"
-    r"|使って|使用して|守って|ようにして|すること|べき|常に|のみ|だけに|一定要|只[能用]|始[终終]|保持|[确確]保|[请請]使?用|改用|[统統]一"
-)
-# Stored keys of learned constraints rest on these words.
-UNSPACED_BAN = lazy_pattern(
-    "(?i)ないで|禁止|てはいけ|てはなら|てはだめ|てはダメ|不要|やめて|避けて|使えない|使えません"
-    "|使わず|せずに|ないこと|ないように|必要はな|必要はあり|動かせ|では動かな|では動きま|はng"
-    "|不要|不能|不可以|不准|不許|不许|禁止|别用|別用|别改|別改|别动|別動|别再|別再|先别|先別"
-    "|请勿|請勿|不用|避免|不得|无需|無需|不需要|不支持|不支援|不应|不應|别碰|別碰|别加|別加"
-    "|别删|別刪|跑不了|niemals|keinen fall|darf nicht|darfst|dürfen keine|dürfen nicht"
-    "|bitte nicht|bitte keine|nunca|jamás|jamais|никогда|нельзя|не трогай|не меняй|не используй"
-    "|не надо|지 마|지 말|금지|면 안"
-)
-# It opens with a subject, and not with a verb: "The API is…", "Staging runs on…", "`cart.py` has…"
-DECLARATION = lazy_pattern(
-    # "I want…" and "Every table gets…" have a subject, but say how things ought to be.
-    r"(?i)\A(?!I(?: want| expect| would like|'d like) |(?:all|each|every) (?!.{0,99}\b(?:is|are) ))"
-    r"\W*(?:(?:the|an?|our|my|this|these|there|it|its|we|i|they|all|each|every)\b|[\w.-]+[:/]"
-    r"|(?:(?!(?:if|when|that|what|which|where|whether|before|after|unless|the|an?|to)\b)\S+ ){1,5}"
-    r"(?:is|are|was|were|has|have|had|can|will|does|uses?|lives?|runs? (?:on|in|at|every)|goes"
-    r"|means|needs?|takes|lasts|holds|comes?|owns|expires?|happens?|listens|depends?|belongs?)\b"
-    r"|\w+s \w+ |\w+ed |\w+ing \w+s )|://"
-    # Japanese gives an order with "…して" or "…こと", and a convention with a verb's plain form.
-    r"|\A[^。]*?[はが是].*(?:[でま]す|[あいなれ]る|[^てでと。うくぐすつぬぶむる](?<!さい))。?\Z"
-)
-ABOUT_THE_USER = lazy_pattern(r"(?i)\A(?:I|my)\b(?! (?:want|need|would like) you)")
 
 
 class Memory(msgspec.Struct, kw_only=True):
@@ -13269,6 +14327,7 @@ class Memory(msgspec.Struct, kw_only=True):
     tier: str = "semantic"
     rule: bool = False  # a standing instruction: in every brief, and never swept
     pinned: bool = False
+    withheld: bool = False  # an earlier release kept it unasked, so it is no longer told
     confidence: typing.Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     uses: int = 0
     date: str = ""
@@ -13287,6 +14346,8 @@ class Memory(msgspec.Struct, kw_only=True):
     project: str = ""
     path: str = ""
     rank: float = 0.0
+    is_disputed: bool = False  # two machines have edited it, and both versions stand
+    said: tuple[str, int] = ("", 0)  # its order: dates are kept only to the second
 
     def front_matter(self) -> Json:
         return dict(
@@ -13301,12 +14362,14 @@ class Memory(msgspec.Struct, kw_only=True):
 
     def is_live(self) -> bool:
         """Whether agents are told of it. One that was called wrong has no rank."""
-        return bool(self.rank) and not self.superseded_by and not has_expired(self.expires_at)
+        is_retired = self.withheld or self.superseded_by or has_expired(self.expires_at)
+        return bool(self.rank) and not is_retired
 
 
 def marks_of(memory: Memory) -> list[str]:
     marks = {"rule": memory.rule, "pinned": memory.pinned, "global": memory.project == GLOBAL}
-    marks |= {"disputed": bool(memory.conflicts_with), "superseded": bool(memory.superseded_by)}
+    marks |= {"similar": bool(memory.conflicts_with), "disputed": memory.is_disputed}
+    marks |= {"superseded": bool(memory.superseded_by), "withheld": memory.withheld}
     marks["expired"] = has_expired(memory.expires_at)
     return [memory.type, *filter(marks.__getitem__, marks)]
 
@@ -13330,6 +14393,7 @@ def memory_of(page: Page) -> Memory | None:
                 memory, name, getattr(msgspec.convert({name: value}, Memory, strict=False), name)
             )
     memory.id = page_id(page)
+    memory.rule = memory.rule and not memory.withheld
     memory.project = page.project
     memory.path = page.path
     memory.tier = page.tier
@@ -13341,28 +14405,8 @@ def memory_of(page: Page) -> Memory | None:
     return memory
 
 
-def is_instruction(text: str) -> bool:
-    """Wider than `is_rule`, for words that the user has repeated or given us to keep."""
-    own = QUOTATION.sub("x", text.lower().replace("’", "'"))
-    return bool(RULE.search(own) or INSTRUCTION.search(own) or UNSPACED_BAN.search(own))
-
-
-def likely_type(text: str, is_order: bool) -> MemoryType:
-    if ABOUT_THE_USER.match(text):
-        return "user"
-    if is_order:
-        return "feedback"
-    return "reference" if "://" in text else "project"
-
-
-def stated_memory(text: str, kind: MemoryType | None = None, is_rule: bool | None = None) -> Memory:
-    """A memory of the type that its words suggest. What doesn't read as a fact is a rule."""
-    opening = text[:600]
-    is_order = is_instruction(opening) or not (kind or DECLARATION.search(opening))
-    is_order = is_order if is_rule is None else is_rule
-    kind = kind or likely_type(text, is_order)
-    if is_rule is None:
-        is_rule = kind == "feedback" or (is_order and kind != "reference")
+def stated_memory(text: str, is_rule: bool, kind: MemoryType | None = None) -> Memory:
+    kind = kind or ("feedback" if is_rule else "project")
     return Memory(text=text, type=kind, rule=is_rule, source_words=one_line(text, 600))
 
 
@@ -13392,27 +14436,37 @@ def text_id(text: str) -> str:
     return digest(" ".join(text.casefold().split()).rstrip(".!。"), 4)
 
 
-def opens_with_lines(body: str, text: str) -> bool:
-    """Whether a page still says this, whatever was added below it."""
-    lines = body.strip().split("\n")[: text.count("\n") + 1]
-    return text_id(text) in (text_id(body), text_id("\n".join(lines)))
+def says_the_same(page: Page, memory: Memory) -> bool:
+    """Whatever was added below it, unless that would become part of a rule."""
+    if text_id(page.body) == text_id(memory.text):
+        return True
+    lines = page.body.strip().split("\n")[: memory.text.count("\n") + 1]
+    is_promoted = memory.rule and not (memory_of(page) or Memory()).rule
+    return text_id("\n".join(lines)) == text_id(memory.text) and not is_promoted
 
 
-def memory_file_name(text: str, memory_id: str) -> str:
-    return f"{slug_of(text) or 'memory'}-{memory_id}.md"
+def exact_words(text: str) -> str:
+    """Letter case can tell two names apart, except at the start of a sentence."""
+    words = " ".join(text.split()).rstrip(".!。")
+    return words[:1].lower() + words[1:]
+
+
+def memory_file(store: Store, project: str, memory_id: str) -> Path:
+    """Named by its id alone, as its words may hold a secret. Earlier releases put them first."""
+    folder = Path(store.path("pages", project, MEMORIES))
+    return min(folder.glob(f"*-{memory_id}.md"), default=folder / f"{memory_id}.md")
 
 
 def place_memory(store: Store, memory: Memory) -> tuple[Path, Page | None]:
     """Give it an id and a path: those of the page that says the same, or else unused ones."""
     memory.id = text_id(memory.text)
     while True:
-        name = memory_file_name(memory.text, memory.id)
-        memory.path = f"{MEMORIES}/{name}"
-        file = Path(store.path("pages", memory.project, MEMORIES, name))
+        file = memory_file(store, memory.project, memory.id)
+        memory.path = f"{MEMORIES}/{file.name}"
         page = load_page(memory.project, memory.path, str(file)) if file.exists() else None
-        if not page or (opens_with_lines(page.body, memory.text) and not page.problem):
+        if not page or (says_the_same(page, memory) and not page.problem):
             return file, page
-        memory.id = digest(memory.id, 4)  # that page has been edited or dated since
+        memory.id = digest(memory.id, 4)  # that page has been edited since
 
 
 def revised_page(page: Page, memory: Memory, body: str) -> str:
@@ -13427,14 +14481,20 @@ def revised_page(page: Page, memory: Memory, body: str) -> str:
     return with_front_matter(dated | changes, body, page.matter)
 
 
-def confirm_memory(known: Memory, restated: Memory, kind: MemoryType | None) -> None:
+def confirmed_page(page: Page, known: Memory, restated: Memory, kind: MemoryType | None) -> str:
     known.confirmed = max(known.confirmed, restated.confirmed)
     known.superseded_by = ""
+    known.withheld = False
     known.pinned = known.pinned or restated.pinned
     known.rule = restated.rule if kind else known.rule or restated.rule
     known.confidence = max(known.confidence, restated.confidence)
     known.type = kind or known.type
     known.expires_at = known.expires_at if known.expires_at > restated.date else ""
+    is_respelt = exact_words(known.text) != exact_words(restated.text)
+    if is_respelt and text_id(known.text) == text_id(restated.text):
+        known.text = restated.text
+        return revised_page(page, known, known.text)
+    return revised_page(page, known, page.body)
 
 
 def after_all_known(store: Store, project: str, said_at: int) -> int:
@@ -13447,10 +14507,16 @@ def after_all_known(store: Store, project: str, said_at: int) -> int:
 
 
 def add_memory(
-    store: Store, project: str, memory: Memory, said_at: int = 0, kind: MemoryType | None = None
+    store: Store,
+    project: str,
+    memory: Memory,
+    is_users: bool,
+    said_at: int = 0,
+    kind: MemoryType | None = None,
 ) -> Memory:
-    """Write a memory's page. If the same words are there, that page is confirmed instead."""
+    """Write its page, or confirm the one with the same words. Only the user's touch a rule."""
     memory.project = project
+    memory.rule = memory.rule and is_users
     said_at = said_at or now_ms()
     memory.date = iso_time(said_at)
     said_at = after_all_known(store, project, said_at)
@@ -13458,12 +14524,17 @@ def add_memory(
     with exclusively(store, "writing"):
         file, page = place_memory(store, memory)
         if page and (known := memory_of(page)):
-            confirm_memory(known, memory, kind)
+            if not is_users and (known.rule or known.withheld):
+                return known
+            text = confirmed_page(page, known, memory, kind)
             memory = known
-            text = revised_page(page, known, page.body)
         else:
             heading = {"title": one_line(memory.text, 80), "kind": "memory"}
             text = with_front_matter(heading | memory.front_matter(), memory.text)
+        vetted = {"kind": "vetted", "of": [memory.id]}
+        append_to_log(
+            store, project, MEMORY_LOG, vetted
+        )  # first, so that no kill leaves it in doubt
         save_page(store, file, text)
     entry = {"kind": "added", "of": [memory.id, memory.topic], "said": said_at}
     append_to_log(store, project, MEMORY_LOG, entry)
@@ -13506,6 +14577,9 @@ class MemoryLog:
 
     def count_entries(self) -> None:
         self.added = {name for entry in self.entries["added"] for name in entry["of"] if name}
+        stated = sorted(self.entries["added"], key=lambda entry: entry.get("said") or entry["at"])
+        self.order_said = {entry["of"][0]: number for number, entry in enumerate(stated)}
+        self.vetted = {name for entry in self.entries["vetted"] for name in entry["of"]}
         self.dismissed = {entry["of"]: entry["stands"] for entry in self.entries["dismissal"]}
         self.uses = collections.Counter(m for entry in self.entries["use"] for m in entry["of"])
         self.used_at = {m: entry["at"] for entry in self.entries["use"] for m in entry["of"]}
@@ -13552,281 +14626,228 @@ def page_ranks(links: Iterable[tuple[str, str]]) -> dict[str, float]:
     return ranks
 
 
-# --- Claims: whether two statements say the same, or the opposite ---------------------------------
-
-# Words that change nothing of what is claimed, and short ones that do.
-FILLER = (
-    "always remember project repo repository codebase ever anymore longer prefer avoid stop pls"
-)
-FILLER_TERMS = terms_of(f"{FILLER} use mustn't")
-DECISIVE_WORDS = frozenset("before after off up out over under only first one two new all".split())
-WORDS_FOR_CHANGE = ("edit", "modify", "touch", "alter")
-SYNONYMS = dict.fromkeys(map(stem_of, WORDS_FOR_CHANGE), stem_of("change"))
-OPERATORS = {"<": "lt", ">": "gt", "<=": "ltq", ">=": "gtq", "≤": "ltq", "≥": "gtq"}
-OPERATORS |= {"==": "eq", "!=": "neq", "===": "eqq", "!==": "neqq"}
-OPERATOR = lazy_pattern(r"(?<![^\s`])(?:[<>]=?|[≤≥]|[=!]==?)(?=[\s`\d])")
-NEGATION = lazy_pattern(r"(?i)n['’]t\b|\b(?:not|no|never|cannot|dont|avoid|without|stop \w+ing)\b")
-DIRECTION = lazy_pattern(r"(?i)\b(?:before|after|from|to|over|than|into|on|then|calls?)\b")
-NOWADAYS = lazy_pattern(
-    r"(?i)\b(?:now|these days|going forward|any ?more|switched|moved|actually|instead|switch to"
-    r"|after all|correction|changed my mind)\b"
-    r"|やっぱり|やはり|ではなく|代わりに|に変更|改[用成为為]|[换換]成|其[实實]"
-)
-REJECTED_NEXT = lazy_pattern(r"(?i)(?:instead of|rather than|, not|而不是) ?([^,.;，。]+)")
-SWITCHED_FROM = lazy_pattern(
-    r"(?i)\b(?:(?:switch|mov|migrat)\w* (?:\w+ )?from|replaced?) (\S+) (?:to|with)\b"
-)
-REJECTED_BEFORE = lazy_pattern(r"([^、。]{1,40})(?:ではなく|の代わりに)")
-# Chinese words that say how firm a sentence is, not what it is about. Stored keys rest on these.
-CJK_FORCE_WORDS = lazy_pattern(
-    "不要|不能|不可以|不准|不許|不许|禁止|别用|別用|别改|別改|别动|別動|别再|別再|先别|先別"
-    "|请勿|請勿|不用|避免|不得|无需|無需|不需要|不支持|不支援|不应|不應|别碰|別碰|别加|別加"
-    "|别删|別刪|跑不了|必须|必須|一定要|务必|務必|只能|只用|始终|始終|总是|總是|保持|确保|確保"
-    "|请用|請用|请使用|請使用|改用|而不是|记住|記住|以后|以後|统一|統一|其实|其實|改用|改成"
-    "|改为|改為|还是用|還是用|不对|不對|算了|换成|換成|等等"
-)
-PICKING = lazy_pattern(r"(?i)\b(?:us(?:e|es|ing)|prefers?|is|are|in|with|runs? on)\b")
-
-
-def spelt_out(text: str) -> str:
-    """With the signs that carry meaning as words: `<=`, `C++`, `C#`."""
-    text = OPERATOR.sub(lambda found: f" {OPERATORS[found[0]]} ", text.replace("++", "pp"))
-    return re.sub(r"(?<=\w)#", "sharp", text)
-
-
-def essence_of(text: str) -> list[str]:
-    """The terms of a claim, in order. A name counts whole."""
-    terms: list[str] = []
-    for token in TOKEN.findall(UNSPACED_BAN.sub(" ", CJK_FORCE_WORDS.sub(" ", spelt_out(text)))):
-        if token.lower() in DECISIVE_WORDS or is_figure(token):
-            terms.append(token.lower())
-        else:
-            terms += telling_terms(token)[: None if UNSPACED_LETTER.match(token) else 1]
-    return [*dict.fromkeys(SYNONYMS.get(t, t) for t in terms if t not in FILLER_TERMS)]
-
-
-# Format 1 stores a digest of a statement's words, so that what was forgotten isn't learned again.
-# Those digests must keep matching, so nothing from here to `stored_key` may ever change.
-KEY_STOP_WORDS = frozenset(
-    "a about after again all also am an and any are as at be because been before being both but by"
-    " can can't cannot could did didn't do does doesn't doing don't dont done each else even first"
-    " for from get go going good got had has have here here's how i i'd i'll i'm i've if in instead"
-    " into is isn't it it's its just let let's like looks make may me might more most much must my"
-    " need needs never new no not now of off ok okay on once one only or other our out over please"
-    " really right same see she should shouldn't since so some still such sure than that that's the"
-    " their them then there there's these they thing think this those through to too two under up"
-    " us very want was way we we'll we're well were what when where whether which while who why"
-    " will with without won't would yeah yes yet you you'll you're your actually always"
-    " already".split()
-)
-KEY_WORD = lazy_pattern(rf"[^\W{CJK}]++(?:['./:-][^\W{CJK}]++)*+|[,;:—–]| - ")
-KEY_CJK_RUN = lazy_pattern(r"[\u30a1-\u30ff]{2,}|[\u3400-\u9fff]{2,}|[\uac00-\ud7af]{2,}")
-KEY_FILLER = (
-    "alway remember project repo repository codebas ever anymor longer prefer"
-    " avoid stop pls us mustn't future"
-).split()
-
-
-def key_stem(word: str) -> str:
-    if word in DECISIVE_WORDS:
-        return word
-    if word in KEY_STOP_WORDS or not word[0].isalnum():
-        return ""
-    return key_root(word).removesuffix("e")
-
-
-def key_root(word: str) -> str:
-    if len(word) > 4 and word.endswith(("ing", "ed")):
-        word = word.removesuffix("ing") if word.endswith("g") else word.removesuffix("ed")
-        if len(word) > 3 and word[-1] == word[-2] and word[-1] not in "ls":
-            word = word[:-1]
-    elif len(word) > 3 and word.endswith("s") and not word.endswith("ss"):
-        word = word[:-1]
-    return word
-
-
-def key_terms(text: str) -> Iterator[str]:
-    words = KEY_WORD.findall(text.lower().replace("’", "'"))
-    yield from map(key_stem, words)
-    for run in KEY_CJK_RUN.findall(CJK_FORCE_WORDS.sub(" ", text)):
-        is_katakana = "\u30a1" <= run[0] <= "\u30ff"
-        yield from [run] if is_katakana else map("".join, itertools.pairwise(run))
-
-
-def stored_key(text: str, is_negative: bool) -> str:
-    terms = {"chang" if term in WORDS_FOR_CHANGE else term for term in key_terms(spelt_out(text))}
-    return digest(f"{sorted(terms.difference(KEY_FILLER, ['']))} {is_negative}", 6)
-
-
-def is_figure(term: str) -> bool:
-    return term.lstrip("v")[:1].isdigit()
-
-
-class Claim:
-    """A statement, as far as two can be compared without understanding them."""
-
-    def __init__(self, text: str, words: str = "") -> None:
-        """`words` are those that the user really said, with any "now" or "instead"."""
-        named = REJECTED_NEXT.search(text) or REJECTED_BEFORE.search(text)
-        text = text.replace(named[0], " ") if named else text
-        named = named or SWITCHED_FROM.search(text)
-        self.rejected = {*essence_of(named[1])} if named else set()
-        self.order = [term for term in essence_of(text) if term not in self.rejected]
-        self.terms = frozenset(self.order)
-        self.negations = len(NEGATION.findall(text))  # "never … without" is not "never … with"
-        if not text.isascii() and UNSPACED_BAN.search(text):
-            self.negations = max(1, self.negations)
-        self.key = stored_key(text, bool(self.negations))
-        self.has_direction = bool(DIRECTION.search(text))
-        self.picks = bool(PICKING.search(text))
-        self.ways = {way.lower() for way in re.findall(r"(?i)\b(?:from|to|into)\b", text)}
-        self.revises = bool(NOWADAYS.search(words))
-
-    def compared_with(self, older: Claim) -> str:
-        """Whether it "repeats", "replaces" or merely "disputes" an older claim, or "" if none."""
-        lost = older.terms - self.terms
-        gained = self.terms - older.terms
-        if self.rejected and self.rejected <= lost and not older.negations:
-            return {0: "replaces", 1: "disputes"}.get(len(lost - self.rejected), "")
-        return self.bearing_on(older, lost, gained) if self.has_subject_of(older) else ""
-
-    def bearing_on(self, older: Claim, lost: frozenset[str], gained: frozenset[str]) -> str:
-        if abs(self.negations - older.negations) == 2:
-            return ""  # "never without" may well be "always with"
-        if self.negations != older.negations:
-            return self.opposition_to(older, len(lost) + len(gained))
-        if not lost and not gained:
-            return self.likeness_to(older)
-        if self.negations or len(lost) != 1 or len(gained) != 1:
-            return ""  # two bans can both hold
-        return self.rivalry_with(older, lost | gained)
-
-    def has_subject_of(self, older: Claim) -> bool:
-        """Pushing to main is not pushing from it."""
-        is_other_way = self.ways and older.ways and "from" in self.ways ^ older.ways
-        return not self.terms.isdisjoint(older.terms) and not is_other_way
-
-    def opposition_to(self, older: Claim, differences: int) -> str:
-        if not differences:
-            return "disputes" if self.negations and older.negations else "replaces"
-        return "disputes" if differences == 1 and len(self.terms & older.terms) > 1 else ""
-
-    def likeness_to(self, older: Claim) -> str:
-        """Stems alone can't prove it the same: "product" and "production" share one."""
-        if self.order != older.order and self.has_direction and older.has_direction:
-            return "disputes"
-        return "repeats" if (self.key, self.rejected) == (older.key, older.rejected) else ""
-
-    def rivalry_with(self, older: Claim, differing: frozenset[str]) -> str:
-        """They differ in one term each. Only the user's "now" lets one replace the other."""
-        if differing <= terms_of(" ".join(OPERATORS.values())):
-            return "disputes"
-        is_other_subject = self.order[0] in differing and len(self.terms) > 3
-        if not all(map(is_figure, differing)) and (
-            is_other_subject or not (self.picks and older.picks)
-        ):
-            return ""
-        return "replaces" if self.revises else "disputes"
-
-
-# --- Lessons: what a session teaches, from the user's words and from what happened ----------------
+# --- Requests: what a prompt asks to have kept, in so many words ----------------------------------
 
 LONGEST_LESSON = 300
 LEAD = (
-    r"(?i)\A(?:(?:and|also|again|ok|okay|oh|so|but|no|please|pls|plz|hey|btw|fyi|note|important"
-    r"|rule|just|seriously|one more thing|in this (?:repo|project|codebase))[,:!]? )*"
+    r"(?i)\A(?:(?:and|also|again|ok|okay|oh|so|but|no|please|pls|hey|btw|note|important"
+    r"|in this (?:repo|project|codebase))[,:!]? )*"
 )
 HENCEFORTH = (
-    r"(?:from (?:now|here|this point|today) (?:on(?: out|wards?)?|forward)|henceforth"
-    r"|(?:going|moving) forwards?(?! with)|in (?:the )?future(?! (?:version|release))"
-    r"(?: (?:sessions|work))?|(?:in|for) (?:all|any|every) future \w+|for future (?:sessions|work)"
-    r"|as a (?:standing |general )?rule)"
+    r"(?:from (?:now|here) on|henceforth|(?:going|moving) forward(?! with)"
+    r"|in (?:the )?future(?! (?:version|release))|(?:in|for) (?:all )?future sessions)"
 )
-FOR_LATER = rf"(?:{HENCEFORTH}|for (?:the future|later|next time))"
-POLITELY = "(?:can|could|will|would) you "
-REMEMBERING = (
-    rf"(?:{POLITELY}(?=remember that))?"
-    r"(?:reme?m?e?ber|memori[sz]e|(?:keep|bear) in mind|for future reference)"
+INTO_A_FILE = r"(?:to|in|into) (?:the |our |your )?(?:(?:claude|agents|gemini)\.md|memory)\b"
+# Each way in which a sentence asks for it, after what it asks for. `text` is what to keep.
+REQUEST_FORMS = (
+    # "Fix the test, and from now on ask first", "New rule: ask first"
+    (
+        "rule",
+        lazy_pattern(
+            rf"{LEAD}(?:(?:[^:]+?(?:,? and|,? but|;) )?{HENCEFORTH}[,:]? (?:please )?"
+            r"(?!(?:we|I|it|this)(?: will|'ll| may| might| could| would))"
+            r"|(?:an? )?(?:(?:new|standing|project|team) )?rule: |standing instruction: "
+            r"|(?=今後[はも、]|これからは|[以今][后後][都请請不别別一只要，]|[从從][现現]在))(?P<text>.{4,})"
+        ),
+    ),
+    ("rule", lazy_pattern(rf"{LEAD}(?P<text>[^:]{{8,}}?),? from now on[.!]?\Z")),
+    # "Remember that staging is read-only", "Add to CLAUDE.md that we use pnpm"
+    (
+        "memory",
+        lazy_pattern(
+            rf"{LEAD}(?:(?:(?:can|could) you )?remember(?: this)?(?:[,:]| that) "
+            rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?::| that) "
+            r"|请?[记記]住[，,:：]|覚えておいて(?:ください)?[、:：])(?P<text>.{4,})"
+        ),
+    ),
+    # "Never push to main". It may as well be about this task alone, or be someone else's words.
+    (
+        "bare",
+        lazy_pattern(
+            rf"{LEAD}(?P<text>(?:(?:you (?:should |must )?)?(?:never|always|do(?:n'?t| not) ever) "
+            r"|remember to |常に|絶対に|永[远遠]).+)"
+        ),
+    ),
 )
-RULE_LABEL = (
-    r"(?:an? |my |our )?(?:standing|general|house|ground|golden|hard|permanent|project|team|new)"
-    r" (?:rule|policy|convention|instruction|preference|order)(?: (?:for|in|of) [\w ]{2,30})?"
+# After the sentence that it is about: "Remember that.", "Add this to CLAUDE.md"
+KEEP_THAT = lazy_pattern(
+    rf"{LEAD}(?:remember (?:this|that)|(?:add|put|save) (?:this|that) {INTO_A_FILE}"
+    r"|覚えておいて(?:ください|ね)?|请?[记記]住)"
+    r"(?:,? please| for (?:the future|next time))?[.!。！]*\Z"
 )
-CALLED_A_RULE = lazy_pattern(LEAD + RULE_LABEL)
-# "New rule:", "Note for next time:", "Save this to memory:"
-LASTING_LABEL = (
-    rf"(?:{RULE_LABEL}"
-    r"|[\w ]{0,24}\bfor (?:the future|next time|(?:future|later) sessions)(?: though)?"
-    r"|(?:save|add|commit|store|put)(?: this| that)? (?:to|in) (?:your )?memory)"
+# Beside a sentence with one of these, a request may be the text that it speaks of.
+POINTS_AT_TEXT = lazy_pattern(
+    r"(?i)\b(?:this|these|that|following|below|above|wrote|says?|said)\b|:"
 )
-REMEMBER = lazy_pattern(
-    LEAD + rf"(?:{REMEMBERING}(?: this| that)?(?: {FOR_LATER}(?: that)?)?"
-    r"[,:]? (?!(?:me|when|how|what|where|why|if|whether|earlier|last|you were|we were|I said)\b)"
-    # Without a verb, "Remember the scroll position" asks for a feature.
-    r"(?:to |(?<!ber )|(?=(?:(?!when|across|between|after)\S+ ){0,6}(?:is|are|was|has|have|uses?"
-    r"|runs?|lives?|needs?|go(?:es)?|must|should|never|always|\w+n't|not|we|I)\b))"
-    rf"|{LASTING_LABEL}(?::| [-–—]|(?<=memory) that) "
-    r"|请?[记記]住(?:[，,:：]|(?=[我这這以不别別要项項本]))|覚えておいて(?:ください)?[、:：])(?P<rest>.+)"
-)
-# After the sentence that it is about.
-REMEMBER_THAT = lazy_pattern(
-    LEAD + rf"(?:{REMEMBERING}(?: (?:this|that|it))?|(?:keep|bear) (?:this|that|it) in mind"
-    r"|do(?:n'?t| not) forget (?:this|that|it)"
-    r"|覚えておいて(?:ください|ね)?|请?[记記]住(?:[这這]一?[点點])?)"
-    rf"(?:,? (?:please|{FOR_LATER}))*[.!。！]*\Z"
-)
-# "add this to CLAUDE.md", "put in AGENTS.md that we use pnpm", "remember this."
-KEEP_THIS = lazy_pattern(
-    r"(?i)(?<!n't )(?<!not )\b(?:add|put|write|save|record|note) "
-    r"(?:(?:this|that|it)(?: rule| down)? |(?=(?:to|in) \S+\.md(?::| that)))"
-    r"(?:to|in|into) (?:the |our |your )?(?:claude|agents|gemini)\.md\b"
-    r"(?:(?::| that) (?P<rest>.{8,300}))?"
-    r"|\A(?:please )?remember (?:this|that)(?: for \w+ ?\w*)?[.!]*\Z"
-    r"|\A覚えておいて(?:ください|ね)?[。！]?\Z"
-)
-STANDING = lazy_pattern(
-    LEAD + rf"(?:{HENCEFORTH}[,:]? (?!(?:we|I|it|this)(?: will|'ll| may| might| could| would))"
-    r"|(?:(?:you|we) (?:should |must |need to )?|I want you to |make sure (?:to|you|we) )?"
-    r"(?:never|always|do(?:n'?t| not) ever)"
-    r"(?: ever)? (?!(?-i:[A-Z][a-z]))"  # "Never Ask Again" is a name
-    r"(?!(?:\w+(?<!e)ed|\w+(?<![su])s|\w+ing|mind|seen|saw|heard|been|had|got|get|knew"
-    r"|thought|said|told|made|ran|done|did|end|see|hit|seem|forget|the|an?|on|again|true|false)\b)"
-    rf"|.{{12,}} {HENCEFORTH}[.!]?\Z|do(?:n'?t| not) .+(?:, ever| ever again)\W*\Z"
-    r"|(?:(?:whenever|each time|every time|any ?time) you [^,]+|next time), "
-    r"(?!(?:it|the|I|we|this|you|there)\b)"
-    r"|(?:今後[はも、]|これからは|以降は|常に|.{0,30}絶対に(?=.+ないで)|絶対に)"
-    r".+(?:て|で|こと|ください|ように)[。！]?\Z"
-    r"|[以今][后後](?:都|请|請|不要|别|別|一律|只|要|，|所有|每次|[统統]一|[提写寫].{1,12}[都要])"
-    r"|[从從][现現]在(?:起|开始|開始)|永[远遠]不要|始[终終])"
-)
-# "Fix the test, and from now on…"
-BEFORE_HENCEFORTH = lazy_pattern(rf"(?i).+?(?:,? and|,? but|;| [-–—]) (?={HENCEFORTH}\b.{{12}})")
-# It points at something that only the session could see.
-POINTING = lazy_pattern(
-    r"(?i)\b(?:do|like|use|say|try|with) (?:that|this|it|so)\b(?= again|\W*\Z)"
-    r"|\b(?:above|below)\W*\Z"
-    r"|\A\W*(?:it|this|that|these|those|they)\b(?! (?:project|repo|codebase|app|machine))|[:：]\Z"
-)
-FOR_THIS_TASK = lazy_pattern(
-    r"(?i)\b(?:(?:this|that) (?:task|pr|change|commit|branch|one|fix|step|ticket|run|screen|page"
-    r"|file|function)|tonight|seems?|just (?:explain|answer|tell|review|look)|you just"
-    r"|so (?:update|fix|change|adjust)|(?:always|never) (?:show|display|render)(?! me)"
-    r"|at the moment|until|when you(?:'re| are) done|go ahead|afterwards)\b"
-)
-# What follows is someone else's: "The README says: …", "Translate this: …"
-CITATION = lazy_pattern(
-    r"(?i)(?:\b(?:translate|rewrite|rephrase|proofread|summari[sz]e|wrote|says|said|e?-?mail|ticket"
-    r"|readme|article|errors?|output|logs?|message|warning|prints|got this|pasted)\b"
-    r"|メール|エラー|ログ|出力|以下|[邮郵]件|[错錯][误誤]|日[志誌]|如下).*[:：]"
-)
-COMPLAINT = lazy_pattern(
-    r"(?i)\b(?:(?:does|did)(?:n't| not) work|not working|still|same error"
-    r"|i (?:don'?t|do not|can't))\b"
-)
-CHOOSING = lazy_pattern(r"(?i)\b(?:use|using|switch|go with)\b|使|用")
-RETRACTION = lazy_pattern(
-    r"(?i)\W*(?:actually|no|wait|sorry)?\W*(?:scratch|forget|ignore) that\W*\Z"
-)
+
+
+class Wish(msgspec.Struct):
+    """One request to keep something."""
+
+    text: str
+    words: str  # as they were typed
+    form: str  # as in REQUEST_FORMS
+    is_sure: bool = False  # its place in the prompt shows that it is the user's own, and for good
+
+    def is_rule(self) -> bool:
+        return self.form != "memory" or is_rule(self.text)
+
+
+def wish_in(sentence: str, following: str) -> Wish | None:
+    is_for_now = FOR_NOW.search(sentence.lower())
+    if is_for_now or len(sentence) > LONGEST_LESSON or ERASED in sentence:
+        return None
+    if KEEP_THAT.match(following) and not is_question(sentence):
+        return Wish(sentence, f"{sentence} {following}", "memory")
+    for form, pattern in () if KEEP_THAT.match(sentence) else REQUEST_FORMS:
+        found = pattern.match(sentence)
+        is_asking = is_question(sentence) and " you remember" not in sentence[:20]
+        if found and not is_asking and (form != "bare" or is_rule(found["text"])):
+            text = found["text"].strip(" ,?")
+            is_plain_word = text.partition(" ")[0].lower() in OPENERS
+            return Wish(text[0].upper() + text[1:] if is_plain_word else text, sentence, form)
+    return None
+
+
+# Words that are capitalised at the start of a sentence, as `pnpm` is not.
+OPENERS = STOP_WORDS | {"don't", "use", "run", "keep", "write", "ask", "put", "avoid", "prefer"}
+
+
+def unquoted_sentences(prompt: str) -> list[str]:
+    """Of a document, only the opening paragraph can be the user's own."""
+    if len(prompt) > LONGEST_TYPED_PROMPT:
+        prompt = prompt.partition("\n\n")[0]
+    quotations = [
+        quoted for quoted in QUOTATION.findall(prompt[:LONGEST_TYPED_PROMPT]) if quoted[0] != "`"
+    ]
+    return [
+        sentence.replace("**", "")
+        for sentence in typed_sentences(prompt)
+        if not any(sentence[:24].strip("\"“'「") in quoted for quoted in quotations)
+    ]
+
+
+def requests_in(prompt: str) -> list[Wish]:
+    """Nothing tells pasted words from typed ones, so a request is sure only by where it stands.
+
+    A bare one must be all of the prompt. Any other must open it, or close a line that has one
+    sentence before it.
+    """
+    sentences = unquoted_sentences(prompt)
+    pairs = itertools.pairwise([*sentences, ""])
+    found = [(own, wish_in(own, following)) for own, following in pairs if not KEEP_THAT.match(own)]
+    others = [sentence for sentence, wish in found if not wish]
+    is_all_typed = erasable_words(" ".join(sentences)) == erasable_words(LIST_MARKS.sub("", prompt))
+    is_whole = is_all_typed and not others
+    is_closing = is_all_typed and others == sentences[:1] and "\n" not in prompt.strip()
+    is_closing = is_closing and not POINTS_AT_TEXT.search(" ".join(others))
+    is_asked_about = any(is_question(other) and POINTS_AT_TEXT.search(other) for other in others)
+    is_opening = prompt.replace("**", "").lstrip().startswith(tuple(sentences[:1]))
+    for _, wish in found:
+        is_opening = is_opening and wish is not None and not is_asked_about
+        if wish:
+            wish.is_sure = is_whole or (wish.form != "bare" and (is_opening or is_closing))
+    return [wish for _, wish in found if wish]
+
+
+LIST_MARKS = lazy_pattern(f"(?m)^{LIST_MARK.source}")
+
+
+# --- Suggestions: changes to the memories that wait for the user's word ---------------------------
+
+QUOTES_SHOWN = 3
+Proposal = typing.Literal["rule", "fact", "forget"]
+
+
+class Suggestion(msgspec.Struct):
+    id: str
+    text: str
+    sessions: int
+    evidence: str
+    quotes: list[str]
+    action: Proposal = "rule"  # to keep the text as one of the first two, or to drop a memory
+    home: str = ""  # GLOBAL if it is for every project
+    memory: str = ""  # the id of the one to drop
+
+    def proposal(self) -> str:
+        """What accepting it would do."""
+        verb = "forget" if self.action == "forget" else f"keep the {self.action}"
+        return f"{verb}{' for every project' if self.home == GLOBAL else ''}"
+
+
+def suggestion_of(
+    text: str, evidence: str, action: Proposal = "rule", home: str = "", memory: str = ""
+) -> Suggestion:
+    home = GLOBAL if home == GLOBAL else ""
+    key = digest(f"{action} {home} {text_id(text)}", 4)
+    return Suggestion(key, text, 1, evidence, [], action, home, memory)
+
+
+def as_sighting(suggestion: Suggestion, session: str = "") -> Json:
+    about = {name: getattr(suggestion, name) for name in ("text", "action", "home", "memory")}
+    about |= {"detail": suggestion.evidence, "words": "".join(suggestion.quotes[:1])}
+    return {"kind": "seen", "what": "suggestion", "of": suggestion.id, "session": session, **about}
+
+
+def announce_suggestion(store: Store, project: str, suggestion: Suggestion) -> None:
+    proposal = f"{suggestion.proposal()} '{one_line(suggestion.text, 80)}'"
+    leave_notice(store, project, f"suggested: {proposal} (`suggestions accept {suggestion.id}`)")
+
+
+def logged_suggestions(log: MemoryLog) -> Iterator[Suggestion]:
+    made = (sighting for sighting in log.entries["seen"] if sighting["what"] == "suggestion")
+    for key, own in grouped(made, lambda sighting: sighting["of"]).items():
+        last = own[-1]
+        is_ours = last.get("home", "") in ("", GLOBAL)  # or that project has a copy
+        if (
+            is_ours
+            and last.get("action") in typing.get_args(Proposal)
+            and not log.dismissed.get(key)
+        ):
+            yield Suggestion(
+                key,
+                last.get("text", ""),
+                len({sighting["session"] for sighting in own}),
+                last.get("detail", ""),
+                quotes_of(own),
+                **{name: last.get(name, "") for name in ("action", "home", "memory")},
+            )
+
+
+def quotes_of(sightings: list[Json]) -> list[str]:
+    return [*dict.fromkeys(s["words"] for s in sightings if s.get("words"))][:QUOTES_SHOWN]
+
+
+def recurring_constraints(log: MemoryLog) -> Iterator[Suggestion]:
+    """The same long task sent to a second session is no second thought."""
+    stated = (sighting for sighting in log.entries["seen"] if sighting["what"] == "constraint")
+    for own in grouped(stated, lambda sighting: text_id(sighting.get("text", ""))).values():
+        keys = [digest(sighting["of"], 4) for sighting in own]
+        sessions = {sighting.get("prompt") or sighting["session"] for sighting in own}
+        count = min(len({sighting["at"] for sighting in own}), len(sessions))
+        if count > 1 and not any(map(log.dismissed.get, keys)):
+            evidence = f"you said this in {count} sessions"
+            yield Suggestion(keys[0], own[-1].get("text", ""), count, evidence, quotes_of(own))
+
+
+def suggestions_for(store: Store, projects: list[str], live: list[Memory]) -> list[Suggestion]:
+    """The best founded first, without those that were dismissed or would change nothing."""
+    log = MemoryLog(store, projects, sightings=True)
+    kept = grouped(live, lambda memory: text_id(memory.text))
+
+    def is_due(suggestion: Suggestion) -> bool:
+        if suggestion.action == "forget":
+            return any(memory.id == suggestion.memory for memory in live)
+        same = [m for m in kept[text_id(suggestion.text)] if suggestion.home in ("", m.project)]
+        is_kept = any(memory.rule or suggestion.action == "fact" for memory in same)
+        return bool(suggestion.text) and not is_kept
+
+    found = filter(is_due, (*logged_suggestions(log), *recurring_constraints(log)))
+    return sorted(found, key=lambda suggestion: -suggestion.sessions)
+
+
+# --- Lessons: what a session asked to have kept, and the commands that its project runs -----------
+
 PURPOSES = {
     "Tests run": "|".join((*TASK_TOOLS["test"], "spec", "tox", "nox", "e2e")),
     "Linting runs": "|".join(
@@ -13836,68 +14857,6 @@ PURPOSES = {
     "The build runs": r"build|compile|package|install|\Amake\Z",
     "A check runs": "",
 }
-CAUSE = lazy_pattern(r"(?i)(?:error|exception|fatal)\b|not found|denied|refused|no such")
-OWN_SLIP = lazy_pattern(
-    r"(?i)assert|syntax|indentation|NameError|:\d+:\d+|\(\d+,\d+\)|\d+ errors?\b"
-)
-PREPARING = lazy_pattern(
-    r"(?!git (?:add|commit|stash|diff)|mkdir|sed|perl|python[\d.]* -c? )[\w./-]+ "
-)
-
-
-# Words that are capitalised at the start of a sentence, as `pnpm` is not.
-OPENERS = KEY_STOP_WORDS | {"use", "run", "keep", "write", "ask", "put", "avoid", "prefer"}
-
-
-def is_in_passing(sentence: str) -> bool:
-    lowered = sentence.lower()
-    is_asking = is_question(sentence) and not re.match(f"{POLITELY}remember that ", lowered)
-    return bool(is_asking or FOR_NOW.search(lowered) or FOR_THIS_TASK.search(sentence))
-
-
-def own_sentences(prompt: str) -> list[str]:
-    """What the user said in earnest and for good: not asked, quoted or meant for this once."""
-    quotations = QUOTATION.findall(prompt[:LONGEST_TYPED_PROMPT])
-    own = []
-    for text in typed_sentences(prompt):
-        if CITATION.search(text):
-            break
-        is_quoted = any(
-            text[:24].strip("\"“'「") in quoted for quoted in quotations if quoted[0] != "`"
-        )
-        if not (is_quoted or is_in_passing(text) or ERASED in text) and len(text) <= LONGEST_LESSON:
-            own.append(text.replace("**", ""))
-    return own
-
-
-def as_statement(text: str) -> str:
-    text = re.sub(LEAD + f"(?:{HENCEFORTH}[,:]? (?:please )?)?", "", text).strip(" ,")
-    return text[0].upper() + text[1:] if text.partition(" ")[0] in OPENERS else text
-
-
-def standing_instruction(sentence: str, following: str) -> str:
-    """What a sentence asks to have remembered for good, or ""."""
-    lead_in = BEFORE_HENCEFORTH.match(sentence)
-    text = sentence[lead_in.end() :] if lead_in else sentence
-    if asked := REMEMBER.match(text):
-        text = asked["rest"].rstrip("?")
-    elif REMEMBER_THAT.match(text):
-        return ""
-    elif not REMEMBER_THAT.match(following):
-        text = text if STANDING.match(text) and not COMPLAINT.search(text) else ""
-    text = as_statement(text)
-    return text if stands_alone(text) else ""
-
-
-def stands_alone(text: str) -> bool:
-    is_whole = len(essence_of(text)) >= 2 or (CHOOSING.search(text) and essence_of(text))
-    return bool(is_whole) and not POINTING.search(text)
-
-
-def constraint_clauses(sentence: str) -> Iterator[str]:
-    for clause in OWN_CLAUSE.split(sentence):
-        if is_instruction(clause) and not (COMPLAINT.search(clause) or POINTING.search(clause)):
-            yield as_statement(clause)
 
 
 def as_typed(command: str) -> str:
@@ -13911,147 +14870,53 @@ def purpose_of(check: Check) -> str:
 
 
 def working_commands(events: list[Event]) -> Iterator[Json]:
-    """A run on chosen targets says nothing of how the project is checked."""
+    """A run on chosen targets, or in another repository, says nothing of how this is checked."""
     for check in last_checks(events):
         command = as_typed(events[check.order]["text"])
         is_alone = len([p for p in command_parts(command) if not p.startswith("cd ")]) == 1
         is_plain = is_alone and len(command) < 120 and check.command[:12] in command
-        if check.passed and is_plain and not check.targets:
+        is_usual = not check.targets and "elsewhere" not in events[check.order]
+        if check.passed and is_plain and is_usual:
             text = f"{purpose_of(check)} here with `{command}`."
             yield {"what": "command", "of": text_id(text), "text": text}
 
 
-def lasting_cause(failure: Event) -> str:
-    """The line that blames something outside the code just written, or ""."""
-    lines = failure.get("output", "").splitlines()
-    causes = (line for line in lines if CAUSE.search(line) and len(line) > 20 and line[0] != "<")
-    return "" if any(map(OWN_SLIP.search, lines)) else next(causes, "")
-
-
-def fixed_errors(events: list[Event]) -> Iterator[Json]:
-    """A command that failed for a stated cause, and the commands after which it passed."""
-    failed: dict[str, tuple[int, str]] = {}
-    for order, event in enumerate(events):
-        if event["kind"] != "command" or "ok" not in event or only_looks(event["text"]):
-            continue
-        command = as_typed(event["text"])
-        if not event["ok"] or lasting_cause(event):
-            failed[command] = order, lasting_cause(event) if len(command) < 120 else ""
-            continue
-        since, cause = failed.pop(command, (0, ""))
-        if cause and (remedy := remedy_in(events[since + 1 : order])):
-            text = f"`{command}` failed with “{one_line(cause, 160)}”, and passed after {remedy}."
-            yield {"what": "fix", "of": digest(re.sub(r"\d+", "", cause), 6), "text": text}
-
-
-def may_cure(command: str) -> bool:
-    return not only_looks(command) and not any(map(CHECK.match, command_parts(command)))
-
-
-def remedy_in(events: list[Event]) -> str:
-    """What was run, if it was little enough to be the cure. After an edit, that was the cure."""
-    worked = (as_typed(e["text"]) for e in events if e["kind"] == "command" and e.get("ok"))
-    run = [*filter(may_cure, worked)]
-    is_plain = all(len(command) <= 120 and PREPARING.match(command) for command in run)
-    if len(run) > 2 or not is_plain or changed_files(events):
-        return ""
-    return " and ".join(f"`{command}`" for command in run)
-
-
-def has_test_file(paths: Sequence[str]) -> bool:
-    """That tests change with their code goes without saying."""
-    return any(re.search(r"(?i:(?<![a-z])(?:test|spec)s?)(?![a-z])|Tests?\.", p) for p in paths)
-
-
-def asked_to_keep(turn: Turn, before: Turn) -> Iterator[Json]:
-    """For "add this to CLAUDE.md". It means the words before it, or else the last exchange."""
-    for found in filter(None, map(KEEP_THIS.search, typed_lines(turn.typed))):
-        text = words_to_keep(found, turn, before)
-        what = "rule" if is_instruction(text) and not POINTING.search(text) else "note"
-        if len(terms_of(text)) < 2:  # the agent's reply says what it took "this" for
-            reply = turn.answer if len(terms_of(turn.answer)) > 5 else before.answer
-            said = substance_of(reply, PARAGRAPH)
-            text = said and f"The user asked to have this kept. In the agent's words: {said}"
-        if text:
-            about = {"text": text, "words": found[0].strip(), "at": turn.at}
-            yield {"what": what, "of": text_id(text), **about}
-
-
-def words_to_keep(asking: Match[str], turn: Turn, before: Turn) -> str:
-    if asking["rest"]:
-        return as_statement(asking["rest"].rstrip("?"))
-    sentences = own_sentences(turn.typed.partition(asking[0])[0])
-    whole = [sentence for sentence in sentences if sentence[-1] in ".!。"]
-    return " ".join(whole or filter(is_instruction, own_sentences(before.typed)))
-
-
-def is_taken_back(rule: str, later: list[str]) -> bool:
-    """Whether the user withdrew it at once, or said the opposite later in the session."""
-    if later and RETRACTION.match(later[0]):
-        return True
-    claim = Claim(rule)
-    sentences = (sentence for prompt in later for sentence in typed_sentences(prompt))
-    related = (
-        s
-        for s in sentences
-        if not is_question(s) and overlap(terms_of(rule), terms_of(s)) >= SAME_SUBJECT
-    )
-    return any(Claim(s, s).compared_with(claim) in ("replaces", "disputes") for s in related)
-
-
-def qualifies_request(sentence: str, prompt: str) -> bool:
-    """After "Summarise the design", "Keep in mind that…" is about that summary."""
-    is_aside = re.match(LEAD + "(?:keep|bear) in mind", sentence)
-    is_first = prompt.replace("**", "").lstrip().startswith(sentence)
-    return bool(is_aside) and not (is_first or re.search(f"(?i){FOR_LATER}", sentence))
-
-
-def stated_in(prompt: str, at: int, later: list[str] | None) -> Iterator[Json]:
-    """Rules and constraints. `later` has the prompts after it, and is None if it was rewound."""
-    sentences = own_sentences(prompt)
-    for sentence, following in itertools.pairwise([*sentences, ""]):
-        about: Json = {"words": sentence, "at": at}
-        if qualifies_request(sentence, prompt):
-            continue
-        if text := standing_instruction(sentence, following):
-            what = "withdrawn" if later is None or is_taken_back(text, later) else "rule"
-            yield {"what": what, "of": text_id(text), "text": text, **about}
-            continue
-        # The same task sent to a second session is no second thought.
-        about["prompt"] = digest(prompt, 4) if len(prompt) > 200 else ""
-        for clause in constraint_clauses(sentence):
-            claim = Claim(clause)
-            if (
-                later is not None
-                and claim.terms & specific_terms(clause)
-                and not is_taken_back(clause, later)
-            ):
-                key = claim.key
-                yield {"what": "constraint", "of": key, "text": clause, **about}
+def stated_in(prompt: str, turn: Turn) -> Iterator[Json]:
+    """What it asks to have kept, and its other constraints, which count if they recur."""
+    wishes = requests_in(prompt)
+    for wish in wishes:
+        about = {"words": wish.words, "at": turn.at, "home": turn.said_in}
+        if wish.is_sure:
+            what = "rule" if wish.is_rule() else "note"
+            yield {"what": what, "of": text_id(wish.text), "text": wish.text, **about}
+        else:
+            evidence = "it stood in a longer prompt, so it may not be yours or not for good"
+            made = suggestion_of(wish.text, evidence, "rule" if wish.is_rule() else "fact")
+            yield as_sighting(made) | about
+    for rule in (rule.removeprefix("… ") for rule in rules_in(prompt)):
+        if not turn.said_in and not any(rule in wish.words for wish in wishes):
+            # The same task sent to a second session is no second thought.
+            task = digest(prompt, 4) if len(prompt) > 200 else ""
+            about = {"text": rule, "words": rule, "at": turn.at, "prompt": task}
+            yield {"what": "constraint", "of": text_id(rule), **about}
 
 
 def statements_in(turns: list[Turn]) -> Iterator[Json]:
-    said = [(text, turn.at) for turn in turns for text in turn.user_texts()]
-    prompts = [text for text, _ in said]
-    for dead in (dead for turn in turns for dead in turn.taken_back):
-        for text in set(dead.user_texts()) - set(prompts):
-            yield from stated_in(text, dead.at, None)
-    for number, (text, at) in enumerate(said):
-        yield from stated_in(text, at, prompts[number + 1 :])
-    for before, turn in itertools.pairwise([Turn(), *turns]):
-        yield from asked_to_keep(turn, before)
+    """A request in a turn that the user rewound is withdrawn."""
+    said = {text: turn for turn in turns for text in turn.user_texts()}
+    dead = (dead for turn in turns for dead in turn.taken_back)
+    for text in {text for turn in dead for text in turn.user_texts()} - said.keys():
+        for wish in requests_in(text):
+            yield {"what": "withdrawn", "of": text_id(wish.text)}
+    for text, turn in said.items():
+        yield from stated_in(text, turn)
 
 
 def sightings_in(turns: list[Turn], is_scripted: bool) -> Iterator[Json]:
     """What may be worth remembering."""
     if not is_scripted:
         yield from statements_in(turns)
-    for number, turn in enumerate(turns):
-        if 0 < len(files := sorted(changed_files(turn.events))) <= 6:
-            yield {"what": "change", "of": f"turn {number}", "files": files}
-    events = events_of(turns)
-    yield from working_commands(events)
-    yield from itertools.islice(fixed_errors(events), 3)
+    yield from working_commands(events_of(turns))
 
 
 def has_news(store: Store, card: Card, sightings: list[Json]) -> bool:
@@ -14070,85 +14935,88 @@ class Lessons:
         self.project = project
         self.log = MemoryLog(store, [project], sightings=True)
         self.rules: set[str] = set()
-        self.seen: dict[tuple[str, str], list[Json]] = collections.defaultdict(list)
-        self.changes: dict[str, list[Json]] = collections.defaultdict(list)
-        for sighting in self.log.entries["seen"]:
-            self.note(sighting)
-
-    def note(self, sighting: Json) -> None:
-        self.seen[sighting["what"], sighting["of"]].append(sighting)
-        for file in sighting.get("files", ()):
-            self.changes[file].append(sighting)
+        self.other_projects: set[str] = set()  # in whose repositories a session was told things
+        self.seen = grouped(self.log.entries["seen"], operator.itemgetter("what", "of"))
 
     def learn_from(self, card: Card, sightings: list[Json]) -> None:
-        source: Json = {"kind": "seen", "session": handoff_id(card), "at": card["worked"]}
         fresh = []
         for found in sightings:
-            sighting = source | found
+            sighting = {"kind": "seen", "at": card["worked"], **found, "session": handoff_id(card)}
             earlier = self.seen[found["what"], found["of"]]
-            if all(other["session"] != source["session"] for other in earlier):
-                self.note(sighting)
+            if all(other["session"] != sighting["session"] for other in earlier):
+                is_replayed = any(other["at"] == found.get("at") for other in earlier)  # by a fork
+                earlier.append(sighting)
                 fresh.append(sighting)
-                for memory in self.conclusions(sighting):
-                    memory.source_agent = card["agent"]
-                    memory.source_session = handoff_id(card)
-                    memory.files = memory.files or files_named(memory.text, card["place"])
-                    is_refused = memory.rule and not self.has_room_for(memory.text)
-                    memory.rule = memory.rule and not is_refused
-                    added = add_memory(self.store, self.project, memory, sighting["at"])
-                    self.log.added |= {added.topic, added.id}
-                    self.announce(added, sighting["at"], is_refused)
+                if not is_replayed:
+                    self.conclude(card, sighting)
         if fresh:  # last, so that a kill before this only repeats the lessons
             append_to_log(self.store, self.project, MEMORY_LOG, *fresh)
+
+    def conclude(self, card: Card, sighting: Json) -> None:
+        """A constraint that merely recurs is left to `suggestions`."""
+        what = sighting["what"]
+        if what == "withdrawn":
+            self.withdraw(sighting)
+        elif what == "command":
+            self.learn_usual_command(card, sighting)
+        elif what == "suggestion":
+            self.suggest(sighting)
+        elif what in ("rule", "note"):
+            self.keep_request(card, sighting)
+
+    def add(self, card: Card, sighting: Json, memory: Memory) -> Memory:
+        memory.source_agent = card["agent"]
+        memory.source_session = sighting["session"]
+        memory.files = files_named(memory.text, card["place"])
+        home = sighting.get("home") or self.project
+        self.other_projects |= {home} - {self.project}
+        added = add_memory(self.store, home, memory, "words" in sighting, sighting["at"])
+        self.log.added |= {added.topic, added.id}
+        return added
+
+    def keep_request(self, card: Card, sighting: Json) -> None:
+        text = sighting["text"]
+        is_refused = sighting["what"] == "rule" and not self.has_room_for(text)
+        memory = stated_memory(text, sighting["what"] == "rule" and not is_refused)
+        memory.source_words = sighting["words"]
+        memory = self.add(card, sighting, memory)
+        quoted = f"'{one_line(text, 100)}'"
+        place = f" for {sighting['home'].rpartition('-')[0]}" if sighting["home"] else ""
+        kind = "rule" if memory.rule else "fact"
+        line = f"kept the {kind} {quoted}{place} (`forget {memory.id}` drops it)"
+        if is_refused:
+            line = f"the rules are full, so {quoted} is only a fact; `forget` one to make room"
+        if self.is_recent(sighting):
+            leave_notice(self.store, self.project, line)
+
+    def suggest(self, sighting: Json) -> None:
+        home = sighting["home"] or self.project
+        if home != self.project:
+            append_to_log(self.store, home, MEMORY_LOG, sighting | {"home": ""})
+        is_first = len(self.seen["suggestion", sighting["of"]]) == 1
+        if is_first and self.is_recent(sighting):
+            made = suggestion_of(sighting["text"], "", sighting["action"])
+            announce_suggestion(self.store, home, made)
+
+    def is_recent(self, sighting: Json) -> bool:
+        """Imported history gets no line on the person's screen."""
+        return bool(now_ms() - sighting["at"] < DAY)
 
     def has_room_for(self, rule: str) -> bool:
         """By what hooks were last given, and by the rules that this run has added."""
         indexes = (RecallIndex(self.store, project) for project in (self.project, GLOBAL))
         told = (memory for index in indexes for memory in index.first_memories())
-        self.rules |= {memory["text"] for memory in told if memory.get("is_rule")}
+        self.rules |= {memory["text"] for memory in told if is_users_rule(memory)}
         if has_room := sum(map(room_for, self.rules | {rule})) <= RULES_BYTES:
             self.rules.add(rule)
         return has_room
 
-    def announce(self, memory: Memory, said_at: int, is_refused: bool) -> None:
-        """On the person's screen at the next hook, unless it comes from imported history."""
-        if (memory.rule or is_refused) and now_ms() - said_at < DAY:
-            text = Erasures(self.store).removed_from(one_line(memory.text, 100))
-            line = f"kept the rule '{text}' (`forget {memory.id}` drops it)\n"
-            if is_refused:
-                line = (
-                    f"the rules are full, so '{text}' is only a fact; `forget` one to make room\n"
-                )
-            append_lines(notices_path(self.store, self.project), utf8(line))
-
-    def conclusions(self, sighting: Json) -> Iterator[Memory]:
-        """A constraint that merely recurs is left to `suggestions`."""
-        what = sighting["what"]
-        topic = digest(f"{sighting['what']} {sighting['of']}", 6)
-        if what == "withdrawn":
-            self.withdraw(sighting)
-        elif what == "change":
-            yield from self.companions(sighting["files"])
-        elif what == "command":
-            yield from self.usual_command(sighting["text"])
-        elif what == "fix" and topic not in self.log.added:
-            yield Memory(text=sighting["text"], tier="episodic", confidence=0.6, topic=topic)
-        elif what in ("rule", "note"):
-            is_standing = STANDING.match(BEFORE_HENCEFORTH.sub("", sighting["words"]))
-            is_rule = is_standing or CALLED_A_RULE.match(sighting["words"])
-            memory = stated_memory(sighting["text"], is_rule=True if is_rule else None)
-            memory.rule = memory.rule and what == "rule"  # "Remember that…" may state a fact
-            memory.source_words = sighting["words"]
-            memory.confidence = 0.95
-            memory.topic = topic
-            yield memory
-
-    def usual_command(self, text: str) -> Iterator[Memory]:
+    def learn_usual_command(self, card: Card, sighting: Json) -> None:
         """One for each kind of check: the one that passed in most sessions."""
+        text = sighting["text"]
         purpose = text.partition("`")[0]
         sessions = self.sessions_by_command(purpose)
-        folder = Path(self.store.path("pages", self.project, MEMORIES))
-        files = {known: folder / memory_file_name(known, text_id(known)) for known in sessions}
+        files = {known: memory_file(self.store, self.project, text_id(known)) for known in sessions}
         held = [known for known, file in files.items() if file.exists()]
         if text in held:  # so that it doesn't grow cold
             append_to_log(
@@ -14157,7 +15025,8 @@ class Lessons:
         elif self.is_better(text, held, sessions):
             for known in held:
                 self.retire(files[known], known)
-            yield Memory(text=text, tier="procedural", confidence=0.8, topic=digest(purpose, 6))
+            usual = Memory(text=text, tier="procedural", confidence=0.8, topic=digest(purpose, 6))
+            self.add(card, sighting, usual)
 
     def sessions_by_command(self, purpose: str) -> dict[str, int]:
         runs = (run for (what, _), own in self.seen.items() if what == "command" for run in own)
@@ -14176,129 +15045,18 @@ class Lessons:
         return not is_forgotten and sessions[text] > max(map(sessions.__getitem__, held))
 
     def retire(self, file: Path, text: str) -> None:
-        page = load_page(self.project, file.name, str(file))
-        if page.body.strip() == text and not page.pinned:
+        page = load_page(self.project, f"{MEMORIES}/{file.name}", str(file))
+        if page.body.strip() == text and not (memory_of(page) or Memory()).stands():
             delete_page(self.store, self.project, file)
 
     def withdraw(self, sighting: Json) -> None:
         """Archive a rule that the session which taught it has since taken back."""
-        folder = Path(self.store.path("pages", self.project, MEMORIES))
-        for file in folder.glob(f"*-{sighting['of']}.md"):
-            if sighting["session"].encode() in file.read_bytes():
-                delete_page(self.store, self.project, file)
-
-    def companions(self, files: list[str]) -> Iterator[Memory]:
-        """Files that changed together three times, over two sessions, and seldom apart."""
-        for pair in itertools.combinations(files, 2):
-            both = [change for change in self.changes[pair[0]] if pair[1] in change["files"]]
-            either = len(self.changes[pair[0]]) + len(self.changes[pair[1]]) - len(both)
-            is_habit = len(both) >= max(3, 0.6 * either) and len({c["session"] for c in both}) > 1
-            is_habit = is_habit and not has_test_file(pair)
-            if is_habit and (topic := digest(" ".join(pair), 6)) not in self.log.added:
-                text = f"{pair[0]} and {pair[1]} usually change together."
-                yield Memory(text=text, confidence=0.6, topic=topic, files=[*pair])
+        file = memory_file(self.store, self.project, sighting["of"])
+        if sighting["session"].encode() in read_file(str(file)):
+            delete_page(self.store, self.project, file)
 
 
-# --- Suggestions: what the user asks for again and again, which is a rule only once accepted ------
-
-FEWEST_ASKING = 3  # sessions, for a request to be a habit. A constraint needs two
-LONGEST_HABIT = 10  # terms in a request that could be made of any task
-QUOTES_SHOWN = 3
-
-
-class Suggestion(msgspec.Struct):
-    id: str
-    text: str
-    sessions: int
-    evidence: str
-    quotes: list[str]
-
-
-def plain_requests(follow_up: str) -> Iterator[tuple[str, set[str]]]:
-    """Each sentence that asks for something and names nothing of its own task, with its terms."""
-    for sentence in typed_sentences(follow_up):
-        request = as_request(sentence)
-        terms = {term for term in terms_of(request) if len(term) > 1}
-        is_particular = CODE_NAME.search(request) or re.search(r"[\d`\"/]", request)
-        is_polite = is_question(sentence)  # "can you…?", once `as_request` has made it none
-        is_request = not is_question(request) and (is_polite or not DECLARATION.search(request))
-        if is_request and not is_particular and len(terms) <= LONGEST_HABIT:
-            yield sentence, terms
-
-
-def requests_by_terms(
-    turns: list[sqlite3.Row],
-) -> dict[tuple[str, str], dict[int, tuple[str, str]]]:
-    """Each session and sentence by its time, since a fork repeats its parent's turns."""
-    asked: dict[tuple[str, str], dict[int, tuple[str, str]]] = collections.defaultdict(dict)
-    for session, at, follow_up in turns:
-        for sentence, terms in plain_requests(follow_up):
-            for pair in itertools.combinations(sorted(terms), 2):
-                asked[pair].setdefault(at, (session, sentence))
-    return asked
-
-
-def most_typical(sentences: list[str]) -> list[str]:
-    """First the one with most in common with the others, for its length."""
-    terms = {sentence: terms_of(as_request(sentence)) for sentence in sentences}
-    having = collections.Counter(term for sentence in sentences for term in terms[sentence])
-
-    def likeness(sentence: str) -> float:
-        return sum(having[term] - 1 for term in terms[sentence]) / (len(terms[sentence]) + 1)
-
-    return sorted(terms, key=lambda sentence: (-likeness(sentence), len(sentence), sentence))
-
-
-def habits_in(turns: list[sqlite3.Row], settled: Mapping[str, object]) -> Iterator[Suggestion]:
-    """Requests that followed the agent's edits in many sessions, alike in two terms or more.
-
-    Those that are `settled` take their requests first, or these would return by two other terms.
-    """
-    asked = {digest(str(pair), 4): own for pair, own in sorted(requests_by_terms(turns).items())}
-    counted_already: set[tuple[str, str]] = set()
-    suggested: set[str] = set()
-    for key in sorted(asked, key=lambda key: (not settled.get(key), -len(asked[key]))):
-        said = [entry for entry in asked[key].values() if entry not in counted_already]
-        if len(sessions := {session for session, _ in said}) < FEWEST_ASKING:
-            continue
-        # A longer request may be about something else too.
-        counted_already.update(e for e in said if len(terms_of(e[1])) <= LONGEST_HABIT // 2)
-        quotes = most_typical([sentence for _, sentence in said])[:QUOTES_SHOWN]
-        if quotes[0] not in suggested:
-            suggested.update(quotes)
-            request = as_request(quotes[0]).rstrip(".。")
-            text = f"After changing code, without being asked: {request}."
-            evidence = f"you asked for this in {len(sessions)} sessions"
-            yield Suggestion(key, text, len(sessions), evidence, quotes)
-
-
-def recurring_constraints(log: MemoryLog) -> Iterator[Suggestion]:
-    """The same long task sent to a second session is no second thought."""
-    stated = (sighting for sighting in log.entries["seen"] if sighting["what"] == "constraint")
-    for key, own in grouped(stated, lambda sighting: sighting["of"]).items():
-        count = min(
-            len({s["at"] for s in own}), len({s.get("prompt") or s["session"] for s in own})
-        )
-        if count > 1:
-            quotes = [*dict.fromkeys(sighting["words"] for sighting in own)][:QUOTES_SHOWN]
-            evidence = f"you said this in {count} sessions"
-            yield Suggestion(digest(key, 4), own[-1]["text"], count, evidence, quotes)
-
-
-def suggestions_for(wiki: Wiki, scope: Scope) -> list[Suggestion]:
-    """The best founded first, without those that were accepted or dismissed."""
-    members = [*scope.members]
-    query = (
-        f"SELECT session, at, follow_up FROM turns WHERE {IN_PROJECTS} AND follow_up != ''"
-        f" ORDER BY at DESC LIMIT {TURNS_LISTED}"
-    )
-    turns = wiki.ask(members, lambda index: index.rows(query, json.dumps(members)))
-    log = MemoryLog(scope.store, members, sightings=True)
-    kept = {text_id(memory.text) for memory in wiki.memories(members)}
-    found = [*habits_in(turns, log.dismissed), *recurring_constraints(log)]
-    found.sort(key=lambda suggestion: -suggestion.sessions)
-    return [s for s in found if not log.dismissed.get(s.id) and text_id(s.text) not in kept]
-
+# --- Sharing rules with a team --------------------------------------------------------------------
 
 RULE_ITEM = lazy_pattern(r"(?m)^[-*+] .*(?:\n[ \t]+\S.*)*")  # "* Use tabs,\n  even in YAML."
 
@@ -14330,7 +15088,22 @@ EVERYDAY_TERMS = terms_of(
     " use user value work write http https www com org example second minute hour day"
 )
 PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
+CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
 MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
+
+
+def tell_versions_apart(memories: list[Memory]) -> None:
+    """A page that a sync or a person has copied bears its original's id, whatever it says."""
+    for own in grouped(memories, lambda memory: (memory.project, memory.id)).values():
+        original = min(
+            own, key=lambda memory: (not memory.path.endswith(f"{memory.id}.md"), memory.path)
+        )
+        for copy in own:
+            if copy.text != original.text:
+                copy.id = digest(copy.path, 4)
+    for own in grouped(memories, lambda m: (m.project, CONFLICT_MARK.sub("", m.path))).values():
+        for version in own:
+            version.is_disputed = any(other.text != version.text for other in own)
 
 
 def ranked_memories(index: Index, projects: list[str]) -> list[tuple[Memory, sqlite3.Row]]:
@@ -14344,7 +15117,9 @@ def ranked_memories(index: Index, projects: list[str]) -> list[tuple[Memory, sql
     query = f"SELECT pages.key, links.key FROM pages JOIN links ON id = page WHERE {IN_PROJECTS}"
     standing = page_ranks(map(tuple, index.rows(query + " AND session = ''", json.dumps(projects))))
     found = [(msgspec.msgpack.decode(row["memory"], type=Memory), row) for row in rows]
+    tell_versions_apart([memory for memory, _ in found])
     for memory, row in found:
+        memory.said = (memory.confirmed, log.order_said.get(memory.id, -1))
         memory.uses = sum(log.uses[name] for name in (memory.id, *memory.merged))
         is_out = log.is_refuted(memory) and not memory.stands()
         memory.rank = 0 if is_out else log.rank(memory, standing.get(row["key"], 1), decay)
@@ -14367,21 +15142,31 @@ def precedence_of(memory: Memory) -> int:
     return 100 if memory.pinned else 0
 
 
-def recall_entry(memory: Memory, row: sqlite3.Row, weight: float) -> Json:
+def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
+    """`live` has the memories that are told, by their links."""
+    if memory.is_disputed:
+        return "disputed: another machine has other words for it"
+    similar = (live[link] for link in memory.conflicts_with if link in live)
+    is_older = any(other.said > memory.said for other in similar)
+    return "a later memory is similar" if is_older and not memory.rule else ""
+
+
+def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) -> Json:
     files = [] if memory.project == GLOBAL else memory.files + files_named(memory.text)
     is_whole = memory.rule and room_for(memory.text) <= RULES_BYTES  # a page may be any length
     length = UNLIMITED if is_whole else MEMORY_EXCERPT
     return {
         "id": memory.id,
         "text": one_line(re.sub(r"\A# +(.+)", r"\1:", memory.text), length),
-        "is_rule": is_whole,
+        "is_users": is_whole,
         "at": parse_time(memory.confirmed),
         "expires": parse_time(memory.expires_at),
         "stands": memory.stands(),
         "rank": memory.rank + precedence_of(memory),
         "weight": round(weight, 2),
         "session": memory.source_session,
-        "is_disputed": bool(memory.conflicts_with),
+        "is_disputed": memory.is_disputed,
+        "caution": caution,
         "files": [*dict.fromkeys(files)],
         "file": row["file"],
         "stamp": row["stamp"],
@@ -14407,19 +15192,23 @@ def write_recall_index(index: Index, project: str, anew: bool) -> None:
     sign = recall_index_stamp(index, project)
     if not anew and sign.encode() in read_file(path)[:100]:
         return None
+    if Vetting(index, project).run():
+        index.update([project])
+    sign = recall_index_stamp(index, project)
     return replace_file(path, laid_out_for_hooks(index, project, sign), durable=True)
 
 
 def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
     entries = []
     lines = collections.defaultdict(list)
-    for memory, row in ranked_memories(index, [project]):
-        if memory.is_live():
-            topics = topics_of(memory.text[:1500], EVERYDAY_TERMS)
-            subjects = subjects_of(memory.text[:1500])
-            entries.append(recall_entry(memory, row, sum(topics.values())))
-            for term in topics:
-                lines[term].append(-len(entries) if term in subjects else len(entries))
+    found = [(m, row) for m, row in ranked_memories(index, [project]) if m.is_live()]
+    live = {memory.link(): memory for memory, _ in found}
+    for memory, row in found:
+        topics = topics_of(memory.text[:1500], EVERYDAY_TERMS)
+        subjects = subjects_of(memory.text[:1500])
+        entries.append(recall_entry(memory, row, sum(topics.values()), caution_on(memory, live)))
+        for term in topics:
+            lines[term].append(-len(entries) if term in subjects else len(entries))
     buckets: list[Json] = [{} for _ in range(1 + len(lines) // 8)]
     for term, having in lines.items():
         buckets[bucket_of(term, len(buckets))][term] = [len(having), *having[:MOST_POSTINGS]]
@@ -14433,7 +15222,7 @@ def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
 
 
 class Change(msgspec.Struct):
-    kind: str  # merged, superseded, flagged, settled, dated, counted or archived
+    kind: str  # merged, superseded, flagged, settled, counted, edited, withheld or archived
     ids: list[str]
     detail: str
 
@@ -14452,9 +15241,9 @@ class Revision:
     In that order a kill loses nothing, and leaves a report by which what was done can be undone.
     """
 
-    def __init__(self, scope: Scope, job: str) -> None:
-        self.scope = scope
-        self.store = scope.store
+    def __init__(self, store: Store, project: str, job: str) -> None:
+        self.store = store
+        self.project = project
         self.job = job
         self.changes: list[Change] = []
         self.edited: dict[tuple[str, str], Memory] = {}
@@ -14501,7 +15290,7 @@ class Revision:
                 for project, path, _, text in texts
             ]
             entry = {"kind": "revision", "report": msgspec.to_builtins(report), "pages": pages}
-            append_to_log(self.store, self.scope.id, MEMORY_LOG, entry)
+            append_to_log(self.store, self.project, MEMORY_LOG, entry)
             for _, _, file, text in texts:
                 if text:
                     save_page(self.store, file, text)
@@ -14515,6 +15304,13 @@ def reports_of(log: MemoryLog) -> list[Report]:
     undone = {entry["of"] for entry in log.entries["undone"]}
     reports = (msgspec.convert(entry["report"], Report) for entry in log.entries["revision"][::-1])
     return [msgspec.structs.replace(r, undone=r.id in undone) for r in reports if r.id]
+
+
+def archived_memories(store: Store, projects: Iterable[str], stamp: str = "*") -> Iterator[Memory]:
+    for project in projects:
+        for file in Path(store.path("pages", project, ARCHIVE)).glob(f"{stamp}/{MEMORIES}/*.md"):
+            if memory := memory_of(load_page(project, f"{MEMORIES}/{file.name}", str(file))):
+                yield memory
 
 
 def put_back(store: Store, project: str, path: str, report: str, written: str) -> bool:
@@ -14546,46 +15342,10 @@ def undo_revision(scope: Scope, wanted: str) -> tuple[Report, list[str]]:
     return report, kept
 
 
-# --- Consolidation: merging, superseding, dating and sweeping memories ----------------------------
+# --- Consolidation: merging equal memories, flagging similar ones, and sweeping -------------------
 
-NAMED_DAYS = {"yesterday": -1, "today": 0, "tonight": 0, "tomorrow": 1}
-NAMED_DAYS |= {"昨日": -1, "今日": 0, "明日": 1, "昨天": -1, "今天": 0, "明天": 1}
-SPAN = rf"(?:\d{{1,3}}|{'|'.join(NUMBER_WORDS)}) (?:day|week)s?"
-RELATIVE_DATE = lazy_pattern(
-    rf"(?is){CODE}|\"[^\"\n]*\"|(?-i:(?<=[a-z] )[TY]\w+)"  # code, quotations and names stay
-    r"|(?P<named>(?<![\w/.-])(?:yesterday|today|tonight|tomorrow)(?![\w'’(/-])"
-    rf"|[昨今明][日天](?![香葉花美奈菜子]))|\b(?:(?P<past>{SPAN}) ago|in (?P<ahead>{SPAN}) from now"
-    rf"|(?P<which>last|this|next|(?<=by )|(?<=until ))(?<!the last)(?<!the next) ?"
-    rf"(?P<unit>week|month|{'|'.join(WEEKDAYS)}))\b(?!['’])",
-)
-# It tells of a habit or of how a program behaves, so its "today" means each day anew.
-TIMELESS = lazy_pattern(
-    r"(?i)\b(?:always|never|each|every|shows|displays|defaults?|lists|returns|filters|counts|means"
-    r"|compares|includes|excludes|covers|sums|label|tab|button|column|view)\b"
-)
-LONGEST_SERIES = 3  # more statements than this that differ in one word are a list, not a dispute
-
-
-def absolute_date(found: Match[str], day: datetime.date) -> str:
-    if found["named"]:
-        return str(day + datetime.timedelta(NAMED_DAYS[found["named"].lower()]))
-    if span := (found["past"] or found["ahead"] or "").lower():
-        count, unit = span.split()
-        days = int(NUMBER_WORDS.get(count, count)) * (7 if unit[0] == "w" else 1)
-        return f"on {day + datetime.timedelta(-days if found['past'] else days)}"
-    if not found["unit"]:
-        return found[0]
-    step = {"last": -1, "next": 1}.get(found["which"].lower(), 0)
-    return date_by_unit(found["unit"].lower(), step, day)
-
-
-def date_by_unit(unit: str, step: int, day: datetime.date) -> str:
-    if unit == "month":
-        return f"in {day.replace(day=15) + datetime.timedelta(30 * step):%Y-%m}"
-    if unit == "week":
-        return f"the week of {day + datetime.timedelta(7 * step - day.weekday())}"
-    ahead = (WEEKDAYS.index(unit) - day.weekday()) % 7
-    return str(day + datetime.timedelta(ahead - 7 if step < 0 else ahead or 7 * step))
+SIMILAR = 0.5  # the share of two texts' terms that both have
+LONGEST_SERIES = 3  # more memories than this that are all alike are a list
 
 
 def brief_text(memory: Memory) -> str:
@@ -14602,139 +15362,65 @@ def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
     return {frozenset(change.ids) for report in undone for change in report.changes}
 
 
-def related_claims(claims: list[Claim]) -> Iterator[dict[int, str]]:
-    """For each, how it bears on the others that share one of its rarest terms."""
+def are_similar(terms: set[str], others: set[str]) -> bool:
+    """By their words alone. Whether they agree is for a person or a model to say."""
+    shared = len(terms & others)
+    return shared > 1 and shared >= SIMILAR * len(terms | others)
+
+
+def similar_pairs(memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
+    """Each in the order given. Only those that share one of their rarest terms are compared."""
+    terms = [terms_of(memory.text[:1000]) for memory in memories]
     having = collections.defaultdict(list)
-    for number, claim in enumerate(claims):
-        for term in claim.terms:
+    for number, own in enumerate(terms):
+        for term in own:
             having[term].append(number)
-    for number, claim in enumerate(claims):
-        rarest = sorted((having[term] for term in claim.terms | claim.rejected), key=len)
+    for number, own in enumerate(terms):
+        rarest = sorted((having[term] for term in own if len(having[term]) > 1), key=len)
         others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
-        yield {n: relation for n in sorted(others) if (relation := claim.compared_with(claims[n]))}
-
-
-def relation_of(older: Memory, newer: Memory, relation: str, is_in_order: bool) -> str:
-    """A rule may have the very words of its opposite, in another order."""
-    is_doubtful = relation == "repeats" and not is_in_order and (older.rule or newer.rule)
-    return "disputes" if is_doubtful else relation
-
-
-def can_be_judged(older: Memory, newer: Memory, is_in_series: bool) -> bool:
-    """A long text or a line of output can differ in ways that its terms don't show."""
-    is_plain = len(newer.text) < 1000 and newer.tier == "semantic"
-    return older.text == newer.text or (is_plain and not is_in_series)
-
-
-def why_junk(memory: Memory, purposes: set[str]) -> str:
-    """`purposes` gains the kind of check that a command is for."""
-    if memory.source_words:
-        return "it was only repeated, so it is now among the `suggestions`"
-    if memory.tier == "episodic" and "an edit to " in memory.text:
-        return "an edit cured it"
-    if memory.text.endswith("usually change together.") and has_test_file(memory.files):
-        return "it is a file and its test"
-    if " here as in `" in memory.text:
-        return "it ran on chosen targets"
-    if command := LEARNED_COMMAND.match(memory.text):
-        if command[1] in purposes:
-            return "another command is the usual one"
-        purposes.add(command[1])
-    return ""
+        similar = sorted(other for other in others if are_similar(own, terms[other]))
+        if len(similar) <= LONGEST_SERIES:
+            yield from ((memories[other], memories[number]) for other in similar if other < number)
 
 
 class Consolidation(Revision):
+    """It runs unasked, so it takes away no words that a person or a model hasn't judged."""
+
     def __init__(self, wiki: Wiki, scope: Scope) -> None:
-        super().__init__(scope, "consolidate")
+        super().__init__(scope.store, scope.id, "consolidate")
+        self.scope = scope
         # Pages that people filed elsewhere are theirs to arrange.
         own = [m for m in wiki.memories(scope.members) if m.path.startswith(f"{MEMORIES}/")]
         broken = {page["path"] for page in wiki.pages(scope, "problem != ''")}
         log = MemoryLog(self.store, scope.members)
-        stated = sorted(log.entries["added"], key=lambda entry: entry.get("said") or entry["at"])
-        self.order_said = {entry["of"][0]: number for number, entry in enumerate(stated)}
         readable_ones = (memory for memory in own if memory.path not in broken)
-        self.memories = sorted(readable_ones, key=lambda m: (self.said_at(m), m.path))
+        self.memories = sorted(readable_ones, key=lambda memory: (memory.said, memory.path))
         self.verdicts = {entry["of"]: entry for entry in log.entries["verdict"]}  # an LLM's
         self.declined = declined_changes(log)
         self.gone: set[str] = set()  # the paths of those merged or superseded
         self.disputes: list[tuple[Memory, Memory]] = []
 
-    def said_at(self, memory: Memory) -> tuple[str, int]:
-        """Dates are kept to the second, and a script can state two things within one."""
-        return memory.confirmed, self.order_said.get(memory.id, -1)
-
     def plan(self) -> Self:
-        self.archive_junk()
-        for memory in self.memories:
-            self.write_out_dates(memory)
-        for older, newer, relation in self.related_pairs():
-            if self.gone & {older.path, newer.path} or {older.id, newer.id} in self.declined:
-                continue
-            if relation == "repeats":
-                self.merge(older, newer)
-            elif relation == "replaces" and self.may_replace(older, newer):
-                self.supersede(older, newer)
-            elif not self.follow_verdict(older, newer):
+        for equal in grouped(self.memories, lambda m: (exact_words(m.text), m.expires_at)).values():
+            kept = max(equal, key=lambda memory: (memory.rule, memory.pinned, len(memory.merged)))
+            for extra in equal:
+                if extra is not kept and {kept.id, extra.id} not in self.declined:
+                    self.merge(kept, extra)
+        stated = [m for m in self.memories if m.path not in self.gone and m.tier != "procedural"]
+        for older, newer in similar_pairs(stated):
+            is_open = not self.gone & {older.path, newer.path}
+            is_open = is_open and {older.id, newer.id} not in self.declined
+            if is_open and not self.follow_verdict(older, newer):
                 self.disputes.append((older, newer))
         self.flag_disputes()
         self.settle_disputes()
         self.count_uses()
         return self
 
-    def archive_junk(self) -> None:
-        """What format 1 learned by itself, and nobody has edited, pinned or restated since."""
-        learned = [m for m in self.memories if m.source_session and m.confidence <= 0.8]
-        purposes: set[str] = set()
-        for memory in sorted(learned, key=lambda memory: -memory.uses):
-            is_as_learned = text_id(memory.text) == memory.id and not memory.pinned
-            why = why_junk(memory, purposes) if is_as_learned else ""
-            if why and {memory.id} not in self.declined:
-                self.changes.append(Change("archived", [memory.id], f"{brief_text(memory)}: {why}"))
-                self.removed.append((memory.project, memory.path))
-                self.memories.remove(memory)
-
-    def write_out_dates(self, memory: Memory) -> None:
-        is_dated = RELATIVE_DATE.search(memory.text) and not TIMELESS.search(memory.text)
-        # A rule's "this month" means each month anew.
-        if not is_dated or memory.rule or {memory.id} in self.declined:
-            return
-        day = datetime.datetime.fromisoformat(memory.date).astimezone().date()
-        body = read_page(self.scope, memory.path).body
-        dated = RELATIVE_DATE.sub(lambda found: absolute_date(found, day), body)
-        dated = re.sub(r"\b(for|since|from|by|of|until) (?:in|on) (?=\d{4}-\d\d)", r"\1 ", dated)
-        if dated != body:
-            before = brief_text(memory)
-            memory.text = without_secrets(dated).strip()
-            self.bodies[memory.project, memory.path] = dated
-            self.note("dated", f"{before} became {brief_text(memory)}", memory)
-
-    def related_pairs(self) -> Iterator[tuple[Memory, Memory, str]]:
-        claims = [Claim(m.text[:1000], m.source_words or m.text[:1000]) for m in self.memories]
-        for number, found in enumerate(related_claims(claims)):
-            newer = self.memories[number]
-            is_series = sum(relation != "repeats" for relation in found.values()) > LONGEST_SERIES
-            for other, relation in found.items():
-                older = self.memories[other]
-                relation = relation_of(
-                    older, newer, relation, claims[other].order == claims[number].order
-                )
-                if other < number and can_be_judged(
-                    older, newer, is_series and relation != "repeats"
-                ):
-                    yield older, newer, relation
-
-    def may_replace(self, older: Memory, newer: Memory) -> bool:
-        """Never a pinned one, nor the user's own words by something less certain."""
-        is_surely_newer = self.said_at(newer) > self.said_at(older)
-        is_as_certain = newer.confidence >= min(older.confidence, 0.8)
-        return is_surely_newer and is_as_certain and not older.pinned
-
-    def merge(self, older: Memory, newer: Memory) -> None:
-        keeps_newer = newer.pinned > older.pinned or older.id in newer.merged  # before a kill
-        kept, extra = (newer, older) if keeps_newer else (older, newer)
+    def merge(self, kept: Memory, extra: Memory) -> None:
         kept.merged = [*dict.fromkeys((*kept.merged, extra.id, *extra.merged))]
-        kept.rule = kept.rule or extra.rule
-        kept.confirmed = newer.confirmed
+        kept.pinned = kept.pinned or extra.pinned
+        kept.confirmed = max(kept.confirmed, extra.confirmed)
         kept.confidence = max(kept.confidence, extra.confidence)
         kept.uses = kept.uses + extra.uses
         self.note("merged", f"{brief_text(extra)} into {brief_text(kept)}", kept, extra)
@@ -14743,7 +15429,6 @@ class Consolidation(Revision):
 
     def supersede(self, older: Memory, newer: Memory) -> None:
         older.superseded_by = newer.link()
-        newer.rule = newer.rule or older.rule
         newer.supersedes = [*dict.fromkeys((*newer.supersedes, older.link()))]
         self.note("superseded", f"{brief_text(older)} by {brief_text(newer)}", older, newer)
         self.gone.add(older.path)
@@ -14756,10 +15441,14 @@ class Consolidation(Revision):
         return [pair for pair in pairs if pair_id(*pair) not in self.verdicts]
 
     def follow_verdict(self, older: Memory, newer: Memory) -> bool:
-        """Whether an LLM has settled the pair. It can remove only what the heuristic could."""
+        """Whether an LLM has settled the pair. It never retires a rule or a pinned memory."""
         entry = self.verdicts.get(pair_id(older, newer), {})
-        if entry.get("verdict") in ("repeats", "replaces") and self.may_replace(older, newer):
-            (self.merge if entry["verdict"] == "repeats" else self.supersede)(older, newer)
+        is_as_certain = newer.confidence >= min(older.confidence, 0.8)
+        may_go = is_as_certain and newer.said > older.said and not older.stands()
+        if may_go and entry.get("verdict") == "repeats":
+            self.merge(newer, older)
+        elif may_go and entry.get("verdict") == "replaces":
+            self.supersede(older, newer)
         elif entry.get("verdict") != "compatible":
             return False
         elif newer.link() in older.conflicts_with:
@@ -14777,14 +15466,14 @@ class Consolidation(Revision):
             if unmarked and self.gone.isdisjoint(memory.path for memory in pair):
                 for one, other in unmarked:
                     one.conflicts_with = [*one.conflicts_with, other.link()]
-                self.note("flagged", " may contradict ".join(map(brief_text, pair)), *pair)
+                self.note("flagged", " is similar to ".join(map(brief_text, pair)), *pair)
 
     def settle_disputes(self) -> None:
         present = {memory.link() for memory in self.memories if memory.path not in self.gone}
         for memory in self.memories:
             if memory.link() in present and not present.issuperset(memory.conflicts_with):
                 memory.conflicts_with = [link for link in memory.conflicts_with if link in present]
-                self.note("settled", f"what disputed {brief_text(memory)} has gone", memory)
+                self.note("settled", f"what was similar to {brief_text(memory)} has gone", memory)
 
     def count_uses(self) -> None:
         """The log has the true count. A page shows it as of the last consolidation."""
@@ -14824,7 +15513,7 @@ def forget_sweep(wiki: Wiki, scope: Scope, dry_run: bool) -> tuple[Report, list[
     """Archive what has expired or grown cold. Returns the pages' names too."""
     threshold = read_settings(wiki.store).decay.cold_threshold
     with exclusively(wiki.store, "consolidation"):
-        sweep = Revision(scope, "forget-sweep")
+        sweep = Revision(scope.store, scope.id, "forget-sweep")
         memories = wiki.memories(scope.members, dead_too=True)
         standing = {memory.path for memory in memories if memory.stands()}
         due = {m.path: f"its rank is {m.rank:.2f}" for m in memories if m.rank < threshold}
@@ -14856,6 +15545,126 @@ def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
         ids = ", ".join(memory.id for memory in found[:10])
         raise AiMemoryError(f"{len(found)} memories match; name one by its id: {ids}")
     return min(found, key=lambda memory: memory.project == GLOBAL)
+
+
+# --- Vetting: what an earlier release kept or dropped without the user's word ---------------------
+
+
+class Vetting(Revision):
+    """Looks once at each memory and consolidation that this release did not make itself."""
+
+    def __init__(self, index: Index, project: str) -> None:
+        super().__init__(index.store, project, "vetting")
+        self.index = index
+        self.log = MemoryLog(index.store, [project])
+        self.suggestions: list[Suggestion] = []
+
+    def run(self) -> bool:
+        """Returns whether it changed a page."""
+        memories = [memory for memory, _ in ranked_memories(self.index, [self.project])]
+        reports = [r for r in reports_of(self.log) if r.job == "consolidate" and not r.undone]
+        due = {key: m for m in memories if (key := self.key_of(m)) not in self.log.vetted}
+        reports = [report for report in reports if report.id not in self.log.vetted]
+        if not due and not reports:
+            return False
+        for memory in due.values():
+            self.vet_memory(memory)
+        for report in reports:
+            self.vet_report(report, {memory.id: memory for memory in memories})
+        if self.suggestions:  # first, so that no kill leaves a rule untold and unoffered
+            append_to_log(self.store, self.project, MEMORY_LOG, *map(as_sighting, self.suggestions))
+            count = counted(len({suggestion.id for suggestion in self.suggestions}), "suggestion")
+            notice = f"{count} to review, of what was kept or dropped unasked; run `suggestions`"
+            leave_notice(self.store, self.project, notice)
+        self.carry_out(dry_run=not self.changes)
+        vetted = {"kind": "vetted", "of": [*due, *(report.id for report in reports)]}
+        append_to_log(self.store, self.project, MEMORY_LOG, vetted)
+        return bool(self.changes)
+
+    def key_of(self, memory: Memory) -> str:
+        """Each version of a rule that is imported counts as new."""
+        return memory.id + self.imported_as(memory)
+
+    def imported_as(self, memory: Memory) -> str:
+        if not memory.rule or memory.path.startswith(f"{MEMORIES}/"):
+            return ""
+        file = page_file(self.store, self.project, memory.path)
+        return first_text(load_page(self.project, memory.path, str(file)).fields, "imported")
+
+    def suggest(self, memory: Memory, evidence: str, action: Proposal = "rule") -> None:
+        self.suggestions.append(suggestion_of(memory.text, evidence, action, self.project))
+
+    def withhold(self, memory: Memory, why: str) -> None:
+        memory.rule = False
+        memory.withheld = True
+        self.note("withheld", f"{brief_text(memory)}: {why}", memory)
+
+    def vet_memory(self, memory: Memory) -> None:
+        is_as_made = text_id(memory.text) == memory.id
+        is_learned = is_as_made and bool(memory.source_session) and memory.confidence < 1
+        if memory.rule and memory.superseded_by:
+            self.suggest(memory, "consolidation retired this rule without asking you")
+        elif memory.rule and (why := self.why_unasked(memory, is_as_made, is_learned)):
+            self.suggest(memory, why)
+            self.withhold(memory, why)
+        elif is_learned and memory.confidence < 0.7 and not memory.stands():
+            self.withhold(memory, "it was a guess from a coincidence")  # a cure, or a pair of files
+
+    def why_unasked(self, rule: Memory, is_as_made: bool, is_learned: bool) -> str:
+        if is_learned:
+            return (
+                ""
+                if self.was_asked_for(rule)
+                else "it was taken from a prompt that didn't ask for it"
+            )
+        if is_as_made and rule.source_agent and not rule.source_session:
+            return "an agent made this rule"
+        if self.imported_as(rule):
+            return "it came from the Rust ai-memory, where a model may have written it"
+        return (
+            "" if is_as_made or not self.was_written_by_agent(rule) else "an agent wrote this page"
+        )
+
+    def was_asked_for(self, rule: Memory) -> bool:
+        cards = Ledger(self.store, self.project, whole=True).cards.values()
+        sources = (card for card in cards if handoff_id(card) == rule.source_session)
+        turns = (turn for card in sources for turn in split_turns(read_events(self.store, card)))
+        wishes = (
+            wish for turn in turns for text in turn.user_texts() for wish in requests_in(text)
+        )
+        return any(
+            wish.is_sure and rule.text.lower().rstrip(".") in wish.words.lower() for wish in wishes
+        )
+
+    def was_written_by_agent(self, rule: Memory) -> bool:
+        """Of any project, since an agent could write to them all."""
+        logs = (log for p in project_ids(self.store) for log in session_logs(self.store, p))
+        texts = (text for log in logs if b"memory_write_page" in (text := log.read_bytes()))
+        calls = (
+            line for text in texts for line in text.splitlines() if b"memory_write_page" in line
+        )
+        return any(utf8(rule.path.removesuffix(".md")) in call for call in calls)
+
+    def vet_report(self, report: Report, present: dict[str, Memory]) -> None:
+        """Its archive has the pages as they were before."""
+        before = {m.id: m for m in archived_memories(self.store, [self.project], report.id)}
+        for change in report.changes:
+            olds = [before[name] for name in change.ids if name in before]
+            is_kept = any(name in present for name in change.ids)  # or it has been forgotten since
+            if change.kind in ("merged", "superseded", "dated") and is_kept:
+                for old in olds if ", as judged by " not in change.detail or olds[0].rule else ():
+                    self.vet_change(old, present.get(old.id), olds, change.kind)
+
+    def vet_change(self, old: Memory, now: Memory | None, olds: list[Memory], kind: str) -> None:
+        if kind == "merged" and len({exact_words(memory.text) for memory in olds}) == 1:
+            return
+        if kind == "dated" or (kind == "merged" and not now):
+            evidence = "consolidation changed these words without asking you"
+            self.suggest(old, evidence, "rule" if old.rule else "fact")
+        elif now and now.rule and not old.rule:
+            self.suggest(now, why := "consolidation made a rule of this fact")
+            now.rule = False
+            self.note("edited", f"{brief_text(now)} is a fact again: {why}", now)
 
 
 # --- The bridge: Claude Code's and Codex's own memories -------------------------------------------
@@ -14905,8 +15714,7 @@ def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
     """A model wrote it, so it is less certain than the user's words, and never a rule."""
     text = scrub(text, PAGE_BYTES - FRONT_MATTER_CHARACTERS).strip()
     known = typing.cast(MemoryType, kind) if kind in typing.get_args(MemoryType) else None
-    memory = stated_memory(text, known, is_rule=None if is_instruction(text[:600]) else False)
-    memory.rule = False
+    memory = stated_memory(text, False, known)
     memory.confidence = 0.7
     memory.date = page.date
     memory.source_agent = agent
@@ -15025,11 +15833,11 @@ class Bridge:
         if dry_run:
             return new_memories
         earlier = {m.topic: m for m in self.wiki.memories(self.scope.members) if m.topic}
-        replaced = Revision(self.scope, "bridge")
+        replaced = Revision(self.scope.store, self.scope.id, "bridge")
         for memory in new_memories:
             name_project(self.scope)
-            add_memory(self.store, self.scope.id, memory, parse_time(memory.date))
-            if old := earlier.get(memory.topic):
+            add_memory(self.store, self.scope.id, memory, False, parse_time(memory.date))
+            if (old := earlier.get(memory.topic)) and not old.stands():
                 replaced.archive(old.project, old.path, "Claude Code has rewritten it")
         replaced.carry_out(dry_run=not replaced.removed)
         self.wiki.catch_up([self.scope.id])
@@ -15729,10 +16537,12 @@ def maintain(wiki: Wiki) -> int:
     """Do what hooks leave for later. Returns how many session pages were written."""
     store = wiki.store
     store.check_format()
+    keep_old_marks(store)
     with exclusively(store, "maintain", 600):
         for name in list_folder(store.path("local", "backlog")):
             if "." not in name:
                 finish_backlog(store, name)
+    sweep_known_values(store)
     written = wiki.catch_up()
     jobs: list[ProviderJob] = [(Llm, summarise_sessions), (Embedder, embed_pages)]
     if written or now_ms() - wiki.tended_at > MINUTE:  # a server comes by every few seconds
@@ -15744,6 +16554,15 @@ def maintain(wiki: Wiki) -> int:
     else:
         consult_providers(wiki, jobs)
     return written
+
+
+def keep_old_marks(store: Store) -> None:
+    """Earlier releases marked a private session only in `local/`."""
+    if not os.path.exists(done := store.path("local", "marks-kept")):
+        states = Path(store.path("local", "sessions")).glob("*.json")
+        muted = (state.stem for state in states if b'"muted":true' in state.read_bytes())
+        PrivateMarks(store).add("muted", muted)
+        replace_file(done, b"")
 
 
 def takes_its_turn(store: Store) -> bool:
@@ -15783,12 +16602,15 @@ def read_backlog(store: Store, name: str, project: Project, state: SessionState)
     cursor: Cursor = {"path": digest(path)}
     events: list[Event] = []
     if reader and os.path.isfile(path):
-        with open(path, "rb") as file:  # without the lock, so that hooks never wait for this
+        # Without the lock, so that hooks never wait for this.
+        with open(path, "rb") as file, Listening(project, state):
             events = reader(project, cursor).read(file, os.path.getsize(path))
     with Session(store, name, patience=30) as session:
         if session.held:
             if events:
-                session.merge_from_start(events)
+                session.state |= {"values": state["values"], "public": state["public"]}
+                with Listening(project, session.state):
+                    session.merge_from_start(events)
                 if cursor["offset"] > session.state.get("cursor", {}).get("offset", 0):
                     session.state["cursor"] = cursor
             session.note_shell_changes(project, WorkTree.of(project, is_hurried=False))
@@ -15823,9 +16645,9 @@ def mend_store(wiki: Wiki, is_thorough: bool) -> None:
 
 # --- Erasure: taking a text or a project out of every file, for good ------------------------------
 
-SHORTEST_ERASURE = 8  # a shorter text would match where it was never meant
+SHORTEST_ERASURE = 6  # letters. A shorter text would match where it was never meant
 UNREACHABLE = (
-    "backups made before now",
+    "archives that `backup` made before now",
     "the git history of a `sync` remote, and our copy of it and other machines until they sync",
     "a machine whose ai-memory lacks the command that erased it, until that is upgraded",
     "the agents' own transcripts and memories",
@@ -15836,13 +16658,17 @@ UNREACHABLE = (
 MODEL_LINE = lazy_pattern(r"(?m)^- Model-written: .*\n")
 
 
+class Erasure(msgspec.Struct):
+    """One that is planned. Nothing has been touched until `carry_out` is called."""
+
+    what: str
+    takes: list[str]  # a line for each thing that would go
+    carry_out: Callable[[], int]  # which returns how many files it changed
+
+
 def erasure_state(store: Store) -> str:
     """The file that lists the markers which this store has carried out."""
     return store.path("local", "erased.json")
-
-
-def file_digest(path: str) -> str:
-    return blake2b(read_file(path), digest_size=8).hexdigest()
 
 
 def pages_since_purge(store: Store, project: str) -> set[str]:
@@ -15873,10 +16699,6 @@ def note_pages_since_purge(index: Index, projects: list[str]) -> None:
         if sums := {*map(file_digest, files)} - pages_since_purge(store, project):
             entries = ({"kind": "since-purge", "sum": s, "at": max(now_ms(), at + 1)} for s in sums)
             append_to_log(store, project, WIKI_LOG, *entries)
-
-
-def erasable_words(text: str) -> list[str]:
-    return [*ERASABLE_WORD.findall(lower_ascii(text))]
 
 
 def add_markers(store: Store, markers: Iterable[Json]) -> None:
@@ -15911,20 +16733,30 @@ def titled_texts(wiki: Wiki) -> Iterator[tuple[str, str]]:
                 yield from ((text, handoff_id(card)) for card in cards)
 
 
-def purge_text(wiki: Wiki, texts: list[str]) -> int:
-    """Erase these texts wherever they stand. Returns how many files held them."""
+def text_erasure(wiki: Wiki, texts: list[str]) -> Erasure:
+    """Of these texts, wherever they stand."""
+    store = wiki.store
     phrases = [erasable_words(text) for text in texts]
     # One Chinese or Japanese letter says about as much as three Latin ones.
     letters = sum(3 if UNSPACED_LETTER.match(word) else len(word) for word in phrases[0])
-    if letters < SHORTEST_ERASURE:
+    signs = len(PUNCTUATION.findall("".join(texts[0].split())))  # a password's count for a little
+    if letters + min(signs, 2) < SHORTEST_ERASURE:
         raise AiMemoryError(f"only a text of {SHORTEST_ERASURE} letters or more can be purged")
-    erasures = Erasures(wiki.store)
+    erasures = Erasures(store)
     erasures.phrases = [phrase_marker(words) for words in phrases if words]
-    copies = [
-        m for source in titled_texts(wiki) for m in cut_copies(erasures.removed_from, *source)
+
+    def carry_out() -> int:
+        sources = titled_texts(wiki)
+        copies = [mark for source in sources for mark in cut_copies(erasures.removed_from, *source)]
+        add_markers(store, erasures.phrases + copies)
+        return apply_erasures(store)
+
+    found = lines_changed_by(store, erasures.removed_from_entry, erasures.removed_from_page, "*")
+    takes = [
+        *listed_lines(found),
+        "the same words in all that is stored from now on, in every project",
     ]
-    add_markers(wiki.store, erasures.phrases + copies)
-    return apply_erasures(wiki.store)
+    return Erasure("those words", takes, carry_out)
 
 
 def texts_to_purge(wiki: Wiki, scope: Scope, wanted: str) -> list[str]:
@@ -15956,36 +16788,92 @@ def refuse_common_words(wiki: Wiki, memory: Memory) -> None:
             )
 
 
-def archived_memories(store: Store, projects: Iterable[str]) -> Iterator[Memory]:
-    for project in projects:
-        for file in Path(store.path("pages", project, ARCHIVE)).glob(f"*/{MEMORIES}/*.md"):
-            if memory := memory_of(load_page(project, f"{MEMORIES}/{file.name}", str(file))):
-                yield memory
-
-
 def timed_objects(log: bytes) -> Iterator[Json]:
     """Each line that has a time, whatever its kind and however damaged otherwise."""
     objects = map(as_dict, map(parse_object, log.splitlines()))
     return (entry for entry in objects if isinstance(entry.get("at"), int))
 
 
-def purge_project(store: Store, scope: Scope) -> int:
-    """The marker is later than all that it erases, even after the clock was set back."""
-    logs = (log for m in scope.members for log in Path(store.path("journal", m)).glob("*/*.jsonl"))
+def shared_members(scope: Scope, ledger: Ledger) -> dict[str, set[str]]:
+    """Those of its earlier ids that are another project's now, each with that one's places."""
+    shared = collections.defaultdict(set)
+    for member in scope.members.keys() - set(ledger.merged):
+        cards = Ledger(scope.store, member, whole=True).cards.values()
+        for place in {
+            card["place"] for card in cards if checkout_exists(scope.store, card["place"])
+        }:
+            if Project(scope.store, checkout_folder(scope.store, place)).id == member:
+                shared[member].add(place)
+    return shared
+
+
+def contents_of(store: Store, project: str) -> str:
+    """For a person to recognise one id of a project by."""
+    ledger = Ledger(store, project, whole=True)
+    ledger.keep_only(
+        {key: card for key, card in ledger.cards.items() if card["project"] == project}
+    )
+    paths = [path for path, _ in page_files(store.path("pages", project)) if path != FRONT_PAGE]
+    memories = sum(path.startswith((f"{MEMORIES}/", "_rules/")) for path in paths)
+    notes = len(paths) - memories - sum(path.startswith("sessions/") for path in paths)
+    sessions = counted(sum(map(has_work, ledger.cards.values())), "session")
+    counts = f"{sessions}, {counted(notes, 'page')}, {memories:,} remembered, and its values"
+    places = "".join(f"\n    used in {folder}" for folder in folders_of(ledger))
+    return f"{recorded_name(ledger)} ({project}): {counts}{places}"
+
+
+def project_erasure(scope: Scope) -> Erasure:
+    """Under each id that it has had. Of one that another project has now, only its own sessions."""
+    store = scope.store
+    ledger = scope.offer().ledger
+    shared = shared_members(scope, ledger)
+    members = [member for member in project_ids(store) if member in scope.members.keys() - shared]
+    cards = (card for card in ledger.cards.values() if card["project"] in shared)
+    sessions = [card for card in cards if card["place"] not in shared[card["project"]]]
+    if not members and not sessions:
+        raise NotFound(f"nothing is stored for {scope.name}; `projects` lists what is")
+
+    def carry_out() -> int:
+        add_markers(store, (session_marker(scope, card) for card in sessions))
+        add_markers(store, project_markers(store, {scope.id, *members}))
+        return apply_erasures(store)
+
+    takes = [contents_of(store, member) for member in members]
+    takes += [f"session {task_words(card)}" for card in sessions]
+    return Erasure(f"every session, page and memory of {scope.name}", takes, carry_out)
+
+
+def project_markers(store: Store, members: set[str]) -> list[Json]:
+    """They are later than all that they erase, even after the clock was set back."""
+    logs = (log for m in members for log in Path(store.path("journal", m)).glob("*/*.jsonl"))
     times = [entry["at"] for log in logs for entry in timed_objects(log.read_bytes())]
-    pages = (page for m in scope.members for page in Path(store.path("pages", m)).rglob("*.md"))
+    pages = (page for m in members for page in Path(store.path("pages", m)).rglob("*.md"))
     at = max([now_ms(), *times, *(changed_at(str(page)) + 1 for page in pages)])
-    had = {"at": at, "memories": sorted(MemoryLog(store, scope.members).added)}
-    add_markers(store, ({"kind": "project", "sum": digest(m), **had} for m in scope.members))
-    return apply_erasures(store)
+    had = {"at": at, "memories": sorted(MemoryLog(store, members).added)}
+    return [{"kind": "project", "sum": digest(member), **had} for member in sorted(members)]
 
 
-def erase_session(scope: Scope, card: Card) -> int:
-    """Its log, its page and what it taught. Its heirs lose the title that they took from it."""
+def session_erasure(wiki: Wiki, scope: Scope, card: Card) -> Erasure:
+    """Of its log, its page and what it taught."""
+
+    def carry_out() -> int:
+        add_markers(scope.store, [session_marker(scope, card)])
+        return apply_erasures(scope.store)
+
+    task = handoff_id(card)
+    memories = wiki.memories(project_ids(scope.store), dead_too=True)
+    takes = [f"{counted(len(read_events(scope.store, card)), 'event')} of {task_words(card)}"]
+    takes += [f"the page {page['path']}" for page in wiki.pages(scope, "session = ?", task)]
+    takes += [f"the memory {brief_text(m)}" for m in memories if m.source_session == task]
+    return Erasure(f"session {task}", takes, carry_out)
+
+
+def session_marker(scope: Scope, card: Card) -> Json:
+    """Its heirs lose the title that they took from it."""
     name = card["session"]
     cards = scope.offer().ledger.cards.values()
     times = (event["at"] for event in read_events(scope.store, card))
-    marker = {
+    return {
         "kind": "session",
         "sum": digest(f"session {name}"),
         "task": handoff_id(card),
@@ -15993,29 +16881,36 @@ def erase_session(scope: Scope, card: Card) -> int:
         "heading": digest(card.get("title", "")),
         "at": max(now_ms(), card["seen"], *times),
     }
-    add_markers(scope.store, [marker])
-    return apply_erasures(scope.store)
 
 
-def redacted_in_place(text: str) -> str:
-    """Never longer than it was, since a log is cleaned where it stands."""
-    clean = redacted(text)
+def fitted(clean: str, text: str) -> str:
+    """A redacted text that is no longer than it was, since a log is cleaned where it stands."""
     if size_of(clean) > size_of(text):
-        clean = clip_bytes(clean.replace(REDACTED, "***"), size_of(text))
+        return clip_bytes(clean.replace(REDACTED, SHORT_REDACTED), size_of(text))
     return clean
 
 
-def secrets_in_store(store: Store) -> dict[str, int]:
-    """For each file that today's redactor would change, in how many of its lines."""
+def lines_changed_by(
+    store: Store, in_entry: Callable[[Json], Json], in_page: Callable[[str], str], pages: str
+) -> dict[str, int]:
+    """For each log, and each page that fits a pattern, how many of its lines would change."""
     found = {}
     for log in Path(store.path("journal")).rglob("*.jsonl"):
-        entries = timed_objects(log.read_bytes())
-        found[log] = sum(with_texts(entry, TEXT_FIELDS, redacted) != entry for entry in entries)
+        found[log] = sum(in_entry(entry) != entry for entry in timed_objects(log.read_bytes()))
     for project in project_ids(store):
-        for page in Path(store.path("pages", project)).rglob("*.md"):
-            text = page_text(page.read_bytes()) if page.is_file() else ""
-            found[page] = len({*text.splitlines()} - {*redacted(text).splitlines()})
+        for page in filter(Path.is_file, Path(store.path("pages", project)).rglob(pages)):
+            text = page_text(page.read_bytes())
+            found[page] = len({*text.splitlines()} - {*in_page(text).splitlines()})
     return {file.relative_to(store.folder).as_posix(): n for file, n in sorted(found.items()) if n}
+
+
+def secrets_in_store(store: Store) -> dict[str, int]:
+    """Those that today's redactor would take out."""
+    return lines_changed_by(store, lambda e: with_texts(e, TEXT_FIELDS, redacted), redacted, "*.md")
+
+
+def listed_lines(found: dict[str, int]) -> list[str]:
+    return [f"{counted(number, 'line')} of {file}" for file, number in found.items()]
 
 
 def redact_store(wiki: Wiki) -> int:
@@ -16117,7 +17012,7 @@ class Eraser:
 
     def tells_of_erased(self, entry: Json, project: str) -> bool:
         """Whether it is a project's line about an erased session, or one about a purged project."""
-        if entry.get("kind") in ("repository", "merge", "rename"):
+        if entry.get("kind") in ("repository", "merge", "rename", "folder"):
             return is_from_before(entry, self.erasures.purged_at(first_text(entry, "project")))
         if not self.sessions or entry.get("kind") not in ("card", "use", "page", "seen"):
             return False
@@ -16132,7 +17027,7 @@ class Eraser:
     def cleaned(self, entry: Json) -> Json:
         entry = self.erasures.removed_from_entry(entry)
         if self.redacted_at and is_from_before(entry, self.redacted_at):
-            entry = with_texts(entry, TEXT_FIELDS, redacted_in_place)
+            entry = with_texts(entry, TEXT_FIELDS, lambda text: fitted(redacted(text), text))
         card = as_dict(entry.get("card"))
         headings = (marker["heading"] for marker in self.sessions.values())
         if card.get("lineage") and digest(first_text(card, "title")) in headings:
@@ -16259,6 +17154,94 @@ class Eraser:
             self.clean_log(log, 0)
 
 
+class ValueEraser(Eraser):
+    """Blanks known values where they stand, and nothing else."""
+
+    def files_to_search(self) -> Iterator[Path]:
+        root = Path(self.store.folder)
+        stores = ("", "backups/replaced-*/")
+        patterns = [
+            store + part for store in stores for part in ("journal/**/*.jsonl", "pages/**/*.md")
+        ]
+        for pattern in (*patterns, "local/sessions/*.json", "local/*.jsonl"):
+            yield from (
+                file for file in root.glob(pattern) if file.is_file() and not file.is_symlink()
+            )
+
+    def clean(self, files: list[Path]) -> int:
+        for file in filter(Path.is_file, files):
+            if file.suffix == ".jsonl":
+                self.clean_log(file, 0)
+            elif file.suffix == ".md":
+                self.clean_page(file, is_retold=False)
+        if self.count or any(file.suffix == ".json" for file in files):
+            self.clean_local()
+        return self.count
+
+    def cleaned(self, entry: Json) -> Json:
+        clean = with_texts(entry, TEXT_FIELDS, lambda text: fitted(without_known(text), text))
+        return with_texts(clean, frozenset(("path", "pages")), self.cleaned_name)
+
+    def cleaned_name(self, name: str) -> str:
+        """Earlier releases made file names of the first words of a text."""
+        return without_known(name).replace(REDACTED, "x") if name.endswith(".md") else name
+
+    def may_hold_erased(self, torn: bytes, purged_at: int) -> bool:
+        return bool(KNOWN.spans_in(torn.decode("utf-8", "replace")))
+
+    def clean_page(self, file: Path, is_retold: bool) -> None:
+        """One that a person made in an editor is theirs. `sync` holds it back."""
+        text = file.read_bytes().decode("utf-8", "surrogateescape")
+        fields = load_page("", file.name, str(file)).fields
+        if is_untouched(file) or {"title", "date"} <= fields.keys():
+            clean = with_valid_matter(without_known(text))
+            if is_untouched(file) and clean != text:  # it is written again, without cut copies
+                clean = re.sub(r"(?m)^revision: .*\n", "", clean, count=1)
+            name = self.cleaned_name(file.name)
+            if (clean, name) != (text, file.name):
+                self.rewrite_page(file, clean, name, ("utf-8", "surrogateescape"))
+
+
+def with_valid_matter(page: str) -> str:
+    """In YAML, a value that opens with a bracket is a list."""
+    matter = FRONT_MATTER.match(page)
+    end = matter.end() if matter else 0
+    return page[:end].replace(f": {REDACTED}", ": (REDACTED)") + page[end:]
+
+
+def sweep_known_values(store: Store, received: Sequence[str] = ()) -> None:
+    """Take the earlier copies of each new value out of what we stored. Safe to repeat, and to kill.
+
+    The files `received` from another machine are searched for every value.
+    """
+    KNOWN.refresh()
+    note = store.path("local", "secrets-swept")
+    entries = KNOWN.entries
+    swept = read_file(note).decode("latin-1")
+    fresh = entries[entries.index(swept) + 1 :] if swept in entries else entries
+    if not fresh and not (received and entries):
+        return
+
+    def has_any(file: Path, wanted: list[str]) -> bool:
+        data = utf8(file.name) + read_file(str(file)).replace(b"\\n", b" ")
+        return any(KNOWN.places_in(data.lower().translate(None, PUNCTUATION_BYTES), wanted))
+
+    eraser = ValueEraser(store)
+    with exclusively(store, "indexing", 600), exclusively(store, "writing"):
+        files = (
+            {file for file in eraser.files_to_search() if has_any(file, fresh)} if fresh else set()
+        )
+        files |= {
+            file
+            for path in received
+            if has_any(file := Path(store.path(*path.split("/"))), entries)
+        }
+        if eraser.clean(sorted(files)):
+            with Wiki(store).index() as index:
+                index.clear()  # SQLite would keep deleted text in its free pages
+        replace_file(note, utf8(entries[-1]))
+
+
 def apply_erasures(store: Store) -> int:
     """Safe to repeat, and to kill. Returns how many files were changed or removed."""
     eraser = Eraser(store)
@@ -16269,8 +17252,17 @@ def apply_erasures(store: Store) -> int:
         if (count := eraser.run()) or eraser.fresh:
             with wiki.index() as index:
                 index.clear()  # SQLite would keep deleted text in its free pages
+    for folder in Path(store.path("backups")).glob("replaced-*") if eraser.fresh else ():
+        erase_in_copy(store, Store(str(folder)))
     wiki.catch_up()
     return count
+
+
+def erase_in_copy(store: Store, replaced: Store) -> None:
+    """What a restore has set aside is a store in plain files, and ours to clean."""
+    for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):
+        replace_file(replaced.path("journal", ".erased", markers.name), markers.read_bytes())
+    Eraser(replaced).run()
 
 
 # --- History: the agents' transcripts from before our hooks ---------------------------------------
@@ -16315,7 +17307,7 @@ def origin_of(path: Path) -> Origin | None:
             return gemini_origin(path, as_dict(parse_object(b"{" + file.read(LONGEST_DOCUMENT))))
         file.seek(0)
         for _ in range(LINES_TO_ORIGIN):
-            record = as_dict(parse_object(file.readline(LONGEST_LINE)))
+            record = as_dict(parse_object(line_without_images(file)[0]))
             if record.get("type") == "session_meta":
                 meta = as_dict(record.get("payload"))
                 return Origin("codex", first_text(meta, "id") or path.stem, first_text(meta, "cwd"))
@@ -16369,6 +17361,11 @@ class PastSession:
     def origin(self) -> Origin | None:
         return origin_of(self.path)
 
+    def is_marked(self, store: Store, agent: Agent, name: str) -> bool:
+        """Whether it was private, or is a fork or a subagent of a session that was."""
+        with open_transcript(self.path) as lines:
+            return bool(PrivateMarks(store).kind_of(agent, name, lines))
+
     def read_into(self, session: Session, origin: Origin, project: Project) -> None:
         plain = self.name.removesuffix(".zst")  # as it will be if the session is resumed
         cursor = session.new_cursor(plain)
@@ -16387,6 +17384,17 @@ class OpenCodeSession(PastSession):
     def origin(self) -> Origin:
         return Origin(OPEN_CODE.name, self.name, self.row["directory"])
 
+    def is_marked(self, store: Store, agent: Agent, name: str) -> bool:
+        """A fork's messages have new ids, and the very times of their originals."""
+        marks = PrivateMarks(store)
+        created = "json_extract(data, '$.time.created')"
+        query = (
+            f"SELECT DISTINCT session_id FROM message WHERE session_id = ?1 OR {created} IN"
+            f" (SELECT {created} FROM message WHERE session_id = ?1)"
+        )
+        kin = [row[0] for row in self.db.execute(query, [self.name])] if marks.kinds else []
+        return any(marks.kind_of(agent, session_name(agent, own)) for own in (self.name, *kin))
+
     def read_into(self, session: Session, origin: Origin, project: Project) -> None:
         events: list[Event] = []
         tools = ToolCalls(project)
@@ -16394,7 +17402,9 @@ class OpenCodeSession(PastSession):
         for row in self.db.execute(query, [self.name]).fetchall():
             query = "SELECT data FROM part WHERE message_id = ? ORDER BY id"
             parts = [as_dict(parse_object(part[0])) for part in self.db.execute(query, [row["id"]])]
-            found = opencode_events(as_dict(parse_object(row["data"])), parts, tools)
+            found = map(
+                tools.storable, opencode_events(as_dict(parse_object(row["data"])), parts, tools)
+            )
             at = row["time_created"]
             events += (
                 {**e, "id": digest(f"{row['id']} {n}"), "at": at} for n, e in enumerate(found)
@@ -16455,19 +17465,46 @@ def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
         yield found
 
 
-def reason_to_skip(store: Store, origin: Origin, project: Project, changed: float) -> str:
-    """`changed` is when the agent last wrote to that session."""
+def private_namesake(store: Store, folder: str) -> str:
+    """For a folder that is gone, one beside it with capture off, which may be it renamed."""
+    if os.path.isdir(folder) or not os.path.isabs(folder):
+        return ""
+    parent = next(filter(os.path.isdir, self_and_parents(folder)), "")
+    with contextlib.suppress(PermissionError):
+        for name in list_folder(parent):
+            beside = os.path.join(parent, name)
+            if marker_in(beside) and not allows_capture(Project(store, beside)):
+                return name
+    return ""
+
+
+def reason_to_skip(store: Store, origin: Origin, project: Project, source: PastSession) -> str:
     agent = AGENTS[origin.agent]
     name = session_name(agent, origin.session_id)
     state = as_dict(parse_object(read_file(state_path(store, name))))
     erasures = Erasures(store)
-    if not allows_capture(project) or state.get("muted"):
+    if not allows_capture(project) or state.get("muted") or source.is_marked(store, agent, name):
         return "capture is off"
+    if "card" not in state and (other := private_namesake(store, project.cwd)):
+        return f"its folder is gone, and may now be {other}, where capture is off"
     if agent.is_housekeeping(project.cwd):
         return "the agent's own session"
-    if changed <= erasures.purged_at(project.id, name):
+    if source.changed <= erasures.purged_at(project.id, name):
         return "its project was purged" if erasures.purged_at(project.id) else "it was erased"
     return ""
+
+
+def is_anothers_id(store: Store, origin: Origin, project: Project, source: PastSession) -> bool:
+    """Whether a different transcript, of another project, has been filed under its name."""
+    name = session_name(AGENTS[origin.agent], origin.session_id)
+    state = as_dict(parse_object(read_file(state_path(store, name))))
+    is_other_file = state.get("transcript") not in (None, source.name.removesuffix(".zst"))
+    filed_in = as_dict(state.get("card")).get("project", project.id)
+    if not is_other_file or filed_in == project.id:
+        return False
+    other = Path(state["transcript"])
+    theirs = origin_of(other) if other.is_file() else None
+    return bool(theirs and theirs.cwd != origin.cwd)
 
 
 def import_one(store: Store, source: PastSession, dry_run: bool, is_history: bool = True) -> str:
@@ -16476,7 +17513,9 @@ def import_one(store: Store, source: PastSession, dry_run: bool, is_history: boo
     if not origin or not origin.cwd:
         return "skipped (no folder recorded)"
     project = Project(store, origin.cwd)
-    if reason := reason_to_skip(store, origin, project, source.changed):
+    if is_anothers_id(store, origin, project, source):
+        origin.session_id += f" in {project.id}"
+    if reason := reason_to_skip(store, origin, project, source):
         return f"skipped ({reason})"
     name = session_name(AGENTS[origin.agent], origin.session_id)
     state = as_dict(parse_object(read_file(state_path(store, name))))
@@ -16499,7 +17538,9 @@ def import_into(
         session.begin(AGENTS[origin.agent], origin.session_id, project)
     session.state.setdefault("imported", {})[digest(source.name)] = source.size
     if session.held:
-        source.read_into(session, origin, project)
+        with Listening(project, session.state):
+            source.read_into(session, origin, project)
+        RECORDING.has_learned = False  # one sweep at the end serves all
     is_new = any(event["kind"] in WORK_KINDS for event in session.events)
     if is_unhooked and "last_hook" not in session.state:
         worked = session.card["worked"]
@@ -16522,6 +17563,8 @@ def import_sessions(store: Store, installers: list[Installer], dry_run: bool) ->
             except (DamagedTranscript, sqlite3.Error):
                 outcomes["skipped (damaged)"] += 1
             show_progress(done, len(sources))
+    if not dry_run:
+        sweep_known_values(store)
     return outcomes
 
 
@@ -16669,7 +17712,8 @@ class RustImport:
         self.import_pages(scope, name, pages)
         for row in sessions:
             observed = self.rows(RUST_OBSERVATIONS, row["id"])
-            events = [event for each in observed for event in observed_events(each)]
+            with contextlib.nullcontext() if self.dry_run else Listening(None):
+                events = [event for each in observed for event in observed_events(each)]
             outcome = "skipped (no prompt)"
             if any(event["kind"] == "prompt" for event in events):
                 outcome = self.import_session(scope, row["agent_kind"], row["id"], events)
@@ -16727,7 +17771,8 @@ class RustImport:
     def write_imported(self, scope: Scope, name: str, page: Page, version: str) -> bytes:
         dated = {} if "date" in page.fields else {"date": page.date}
         text = with_front_matter(dated | {"imported": version}, page.body, page.matter)
-        return find_page(scope, write_page(scope, name, text, {}))[1].read_bytes()
+        name = checked_page_name(self.store, name)
+        return write_page(scope, name, new_page(name, text, {})).read_bytes()
 
     def events_to_import(self, scope: Scope, name: str, events: list[Event]) -> list[Event]:
         """None, if our own hooks have recorded that session or were told not to."""
@@ -16736,7 +17781,11 @@ class RustImport:
         cards: list[Card] = [{"project": home, "session": name} for home in homes]
         known = {e["id"]: e for card in cards for e in read_events(self.store, card)}
         has_own_record = any(e["kind"] == "prompt" and "rust" not in e for e in known.values())
-        if has_own_record or state.get("muted"):
+        if (
+            has_own_record
+            or state.get("muted")
+            or PrivateMarks(self.store).kind_of(CLAUDE_CODE, name)
+        ):
             return []
         return [event for event in events if event["id"] not in known]
 
@@ -16987,7 +18036,12 @@ def sync_by_itself(store: Store) -> None:
     try:
         seconds = read_settings(store).sync.timeout
         with exclusively(store, "sync", seconds):
-            Sync(store, "", seconds).run()
+            (sync := Sync(store, "", seconds)).run()
+        known = store.path("local", "held-back")
+        if (held := sync.report["held_back"]) and read_file(known) != json_line(held):
+            files = counted(len(held), "file")
+            leave_notice(store, GLOBAL, f"sync held back {files} with secrets; `sync` names them")
+            replace_file(known, json_line(held))
     except EXPECTED_FAILURES as error:
         store.warn(f"the automatic sync failed: {cause_of(error)}")
 
@@ -17034,7 +18088,12 @@ class Sync:
             raise AiMemoryError("name a git remote the first time: `sync URL`, a private one")
         self.base: Tree = {path: tuple(v) for path, v in as_dict(self.state.get("base")).items()}
         self.can_hold = functools.cache(self.is_holdable)
-        self.report: dict[str, list[str]] = {"received": [], "sent": [], "conflicts": []}
+        self.report: dict[str, list[str]] = {
+            "received": [],
+            "sent": [],
+            "conflicts": [],
+            "held_back": [],
+        }
 
     def run(self) -> None:
         """Our copy of the remote is only a cache, so a damaged one is fetched again."""
@@ -17115,6 +18174,7 @@ class Sync:
         if is_unaware:
             self.date_received_pages()
         apply_erasures(self.store)
+        sweep_known_values(self.store, self.report["received"])
         self.agree_on(theirs)
         mend_store(Wiki(self.store), is_thorough=False)
         maintain(Wiki(self.store))
@@ -17284,6 +18344,8 @@ class Sync:
         lost = [line for key, line in their_lines.items() if key not in our_lines]
         is_own = self.store.writer() in re.split("[/.]", path)
         has_all = len(theirs) >= len(ours) and our_lines.keys() <= their_lines.keys()
+        if is_own:
+            self.take_redactions(path, ours, their_lines)
         if has_all and not is_own and theirs != ours:
             self.write(path, theirs)
         elif lost:
@@ -17292,10 +18354,36 @@ class Sync:
         if not theirs.startswith(ours) and path.endswith(LEDGER_LOG):
             drop_checkpoints(self.store)  # they hold offsets into the old text
 
+    def take_redactions(self, path: str, ours: bytes, their_lines: dict[object, bytes]) -> None:
+        """Another machine may know of a secret in our own log. Hooks may append meanwhile."""
+
+        def blanks_in(line: bytes) -> int:
+            return line.count(utf8(REDACTED)) + line.count(utf8(SHORT_REDACTED))
+
+        for key, line in lines_by_identity(ours).items():
+            if blanks_in(theirs := their_lines.get(key, line)) > blanks_in(line):
+                with open(self.path(path), "r+b") as log:
+                    log.seek(ours.index(line))
+                    log.write(theirs)
+
+    def has_secret(self, path: str) -> bool:
+        """As a file from an editor may, or a log from an earlier release."""
+        data = self.read(path)
+        if is_log(path):
+            unsent = timed_objects(data[self.base.get(path, ("", 0))[1] :])
+            return any(with_texts(entry, TEXT_FIELDS, redacted) != entry for entry in unsent)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8", "replace")
+        if "\0" in text:  # in an image, all looks random
+            return any(pattern.search(text) for pattern in (PRIVATE_KEY, *TOKENS.values()))
+        return holds_secret(text) or holds_secret(path.split("/", 2)[-1])
+
     def send(self, tip: str) -> None:
         ours = self.files()
         changed = {p for p in ours if blob_id(self.read(p)) != self.base.get(p, ("", 0))[0]}
         changed = {path for path in changed if not is_torn(path, self.read(path))}
+        self.report["held_back"] = sorted(filter(self.has_secret, changed))
+        changed.difference_update(self.report["held_back"])
         if (removed := sorted(self.base.keys() - ours)) or changed:
             clock = f"{SYNC_CLOCKS}{self.store.writer()}.jsonl"
             append_entries(self.store, self.path(clock), [{"kind": "push"}])
@@ -17311,7 +18399,8 @@ BACKED_UP_FOLDERS = ("journal", "pages")  # never the Rust ai-memory's files bes
 MANIFEST = "ai-memory-backup.json"
 # Without its seed the store appends to new logs, and never to one that it has just cut short.
 OUTDATED_BY_RESTORE = (
-    "seed index.sqlite erased.json shelves/* notices/* projects/*.json sessions/*.json"
+    "seed index.sqlite erased.json secrets-swept"
+    " shelves/* notices/* projects/*.json sessions/*.json"
 )
 
 
@@ -17360,6 +18449,8 @@ def write_backup(store: Store, target: str) -> Json:
     if not os.path.isdir(store.path("journal")):
         raise AiMemoryError(f"{store.folder} holds no memory; name the right one with --data-dir")
     target = backup_file(store, target)
+    keep_old_marks(store)
+    sweep_known_values(store)
     if Erasures(store).markers:
         Wiki(store).catch_up()  # which notes the pages that came after a purge
     packed = io.BytesIO()
@@ -17435,7 +18526,9 @@ def restore_backup(store: Store, source: str, force: bool) -> int:
             for name in BACKED_UP_FOLDERS:
                 make_folders(str(draft / name))
             count = unpack_backup(source, draft)
-            for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):  # a purge lasts
+            keep_old_marks(store)
+            lasting = (Path(store.path("journal", folder)) for folder in (".erased", MARKS))
+            for markers in (log for folder in lasting for log in folder.glob("*.jsonl")):
                 copy = str(draft / markers.relative_to(store.folder))
                 replace_file(copy, max(read_file(copy), markers.read_bytes(), key=len))
             rename(str(draft), store.path("local", "restoring"))
@@ -17464,11 +18557,11 @@ def finish_restore(store: Store) -> Path | None:
             swap_in(staged / name, store.path(name), kept / name)
         for file in itertools.chain(*map(staged.parent.glob, OUTDATED_BY_RESTORE.split())):
             with contextlib.suppress(PermissionError, FileNotFoundError):
-                if file.suffix != ".json" or b'"muted":true' not in file.read_bytes():
-                    file.unlink()
+                file.unlink()
         store.known_writer = ""
         shutil.rmtree(staged, ignore_errors=True)
     apply_erasures(store)
+    sweep_known_values(store)
     return kept if kept.exists() else None
 
 
@@ -17835,8 +18928,6 @@ class Doctor:
         check_settings(self.store)
         if problem := Project(self.store, os.getcwd()).problem:
             raise AiMemoryError(problem)
-        if warning := unheard_switch():
-            yield "warning", warning, f"put `enabled = false` under [capture] in {MARKER}"
         budget = self.store.handoff_budget() or DEFAULT_BUDGET
         yield "ok", f"the handoff budget is {budget:,} characters", ""
 
@@ -17936,13 +19027,13 @@ class Doctor:
 
     def hindrances(self, installer: Installer, file: HookFile) -> Iterator[tuple[str, str]]:
         settings = file.settings
-        is_switched_off = as_dict(settings.get("hooksConfig")).get("enabled") is False
-        if is_switched_off or settings.get("disableAllHooks"):
+        is_disabled = as_dict(settings.get("hooksConfig")).get("enabled") is False
+        if is_disabled or settings.get("disableAllHooks"):
             yield "hooks are switched off", f"switch them on in {file.path}"
         for event in file.narrowed_events():
             yield f"a matcher keeps our {event} hook from running", self.fix_command
         for name in ("AI_MEMORY_HANDOFF", "AI_MEMORY_PERSIST"):
-            if is_off(as_dict(settings.get("env")).get(name)):
+            if is_switched_off(str(as_dict(settings.get("env")).get(name, ""))):
                 yield f"{name} is off in its settings", f"remove it from `env` in {file.path}"
         if installer.untrusted and (untrusted := installer.untrusted(file)):
             yield f"not trusted: {', '.join(untrusted)}", installer.advice
@@ -18157,7 +19248,7 @@ def handoff_text(
     sessions = chain_of(store, card, None if is_full else RECENT_EVENTS)
     budget = budget_of_command(store, sessions, is_full)
     frame = Frame(program_for(store) if has_footer else "", cards[1:])
-    return write_handoff(sessions, card, budget, condition_of(card), live, frame)
+    return without_known(write_handoff(sessions, card, budget, condition_of(card), live, frame))
 
 
 def budget_of_command(store: Store, sessions: list[list[Turn]], is_full: bool) -> Budget:
@@ -18226,13 +19317,16 @@ def handoff_markdown(summary: str, steps: list[str], questions: list[str], files
 DIALOGUE_CHARACTERS = 60_000
 TASK_FILE_BYTES = 1024 * 1024
 TASK_FILE_MARK = "<!-- ai-memory task, format {} -->"
+PICKS_AN_OPTION = lazy_pattern(
+    r"(?i)(?:(?:option|do|fix|go with) )?(?:\d\b|[B-D]\b|A\W\W)|yes\b|no\b"
+)
 ANY_HOME = r"(?:\b[a-z]:|/mnt/[a-z]|/[a-z])?[/\\]+(?:Users|home)[/\\]+[^/\\\s`'\")]+"
 
 
 def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
     """All that was said. Past the limit, its opening and as much of its end as fits."""
     said = [
-        f"**{speaker}**\n{as_quotation(text.strip())}\n"
+        f"**{speaker}**\n{as_quotation(excerpt(text.strip(), DIALOGUE_CHARACTERS * 9 // 20))}\n"
         for turn in numbered_turns(sessions)
         for speaker, text in words_in(turn)
     ]
@@ -18243,22 +19337,68 @@ def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
     return ["", "## The whole dialogue, oldest first", *said] if said else []
 
 
+def with_dialogue(handoff: str, sessions: list[list[Turn]]) -> str:
+    return handoff.removesuffix(FENCE_END) + "\n".join((*dialogue_lines(sessions), FENCE_END))
+
+
 def whole_task(store: Store, card: Card, here: Checkout) -> str:
     """Its handoff and its dialogue inside one fence, with nothing of any other task."""
-    handoff = handoff_text(store, [card], here, has_footer=False).removesuffix(FENCE_END)
-    return handoff + "\n".join((*dialogue_lines(chain_of(store, card, None)), FENCE_END))
+    handoff = handoff_text(store, [card], here, has_footer=False)
+    return without_known(with_dialogue(handoff, chain_of(store, card, None)))
 
 
-def exported_task(store: Store, card: Card, here: Checkout) -> str:
-    title = as_inert(card.get("title", ""))
-    text = f"{TASK_FILE_MARK.format(FORMAT)}\n# {title}\n\n{whole_task(store, card, here)}\n"
+def belongs_with(turn: Turn, before: Turn, files: set[str]) -> bool:
+    """Stricter than `depends_on`, since what is exported is read by someone else."""
+    if not files.isdisjoint(changed_files(before.events)) or turn.source:
+        return True
+    if going_on_clause(turn.prompt) is not None or leans_on_something(turn.prompt):
+        return True
+    return bool(PICKS_AN_OPTION.match(turn.prompt)) and depends_on(turn, before, FOLLOW_UP)
+
+
+def last_task_in(sessions: list[list[Turn]]) -> list[Turn]:
+    """The last turn, and those before it that it leans on or shares a file with."""
+    turns = numbered_turns(sessions)
+    start = len(turns) - 1
+    while start and belongs_with(
+        turns[start], turns[start - 1], {*changed_files(events_of(turns[start:]))}
+    ):
+        start -= 1
+    return turns[start:]
+
+
+def exported_task(store: Store, card: Card, here: Checkout, is_full: bool) -> tuple[str, list[str]]:
+    """Its text, and a line for each thing that was held back."""
+    live = work_tree_of(store, card, here, is_hurried=False)
+    with contextlib.suppress(OSError):
+        card = refreshed(store, card, live)
+    sessions = chain_of(store, card, None)
+    total = sum(map(len, sessions))
+    sessions = sessions if is_full else [last_task_in(sessions)]
+    earlier = total - sum(map(len, sessions))
+    title = one_line(sessions[0][0].prompt, 80) if earlier else card.get("title", "")
+    budget = budget_of_command(store, sessions, is_full=False)
+    handoff = write_handoff(sessions, card, budget, condition_of(card), live, Frame(""))
+    heading = f"{TASK_FILE_MARK.format(FORMAT)}\n# {as_inert(title)}"
+    text = without_home(store, card, f"{heading}\n\n{with_dialogue(handoff, sessions)}\n")
+    clean = redacted(text)
+    held_back = []
+    if earlier:
+        held_back.append(f"{counted(earlier, 'earlier turn')} on other work, which --full includes")
+    if secrets := clean.count(REDACTED) - text.count(REDACTED):
+        held_back.append(f"{counted(secrets, 'secret')}, each marked {REDACTED}")
+    return clean, held_back
+
+
+def without_home(store: Store, card: Card, text: str) -> str:
+    """With no path that tells of this machine or its user."""
     folders = {checkout_folder(store, card["place"]): ".", os.path.expanduser("~"): "~"}
     for folder, short in folders.items():
         parts = filter(None, slashed(folder).split("/"))
         if len(spelling := r"[/\\]+".join(map(re.escape, parts))) > 1:
             root = "" if is_windows_path(folder) else "/+"
             text = re.sub(rf"(?i)(?<![\w.]){root}{spelling}(?![\w-])", short, text)
-    return redacted(re.sub(rf"(?i)(?<![\w.]){ANY_HOME}", "~", text))
+    return re.sub(rf"(?i)(?<![\w.]){ANY_HOME}", "~", text)
 
 
 def imported_task(path: str) -> tuple[str, str]:
@@ -18703,6 +19843,17 @@ def number_text(value: object) -> str:
 # --- One project's operations ---------------------------------------------------------------------
 
 MOST_PAGES_BRIEFED = 24
+WIDENING = "the user can allow more with `all_projects = true` under [mcp] in settings.toml"
+
+
+class LeftToUser(AiMemoryError):
+    """An agent asked for a change that only the user can make. Front ends tell it as a result."""
+
+    def __init__(self, suggestion: Suggestion, is_dismissed: bool) -> None:
+        advice = f"tell them that `ai-memory suggestions accept {suggestion.id}` does it"
+        fate = "they have turned it down before" if is_dismissed else advice
+        super().__init__(f"Not done: only the user can {suggestion.proposal()}; {fate}.")
+        self.reply = {"suggestion": suggestion, "note": str(self)}
 
 
 class Operations:
@@ -18714,6 +19865,8 @@ class Operations:
         self.store = wiki.store
         self.scope = scope
         self.caller = caller
+        self.folder = ""  # where the caller works, if that is known
+        self.wall: Scope | None = None  # the one project that the caller may write to, if so
 
     @classmethod
     def on(
@@ -18726,18 +19879,69 @@ class Operations:
     ) -> Self:
         """The project of that name or id, or else the one at `cwd`."""
         wiki.store.check_format()
-        return cls(wiki, find_scope(wiki.store, project, cwd, creates), caller)
+        operations = cls(wiki, find_scope(wiki.store, project, cwd, creates), caller)
+        operations.folder = cwd
+        return operations
 
     def globally(self) -> Operations:
         return Operations(self.wiki, Scope(self.store, Checkout(GLOBAL, GLOBAL)), self.caller)
 
     def require_capture(self) -> None:
         """Where capture is off an agent stores nothing. A person's own command still does."""
-        checkout = local_checkout(self.store, self.scope.checkout)
-        if self.caller is not None and not may_capture(checkout):
+        if self.caller is None:
+            return
+        checkouts = [local_checkout(self.store, self.scope.checkout)]
+        checkouts += [Project(self.store, self.folder)] if self.folder else []
+        for checkout in (checkout for checkout in checkouts if not may_capture(checkout)):
             raise AiMemoryError(
                 checkout.problem or f"capture is off in {checkout.name}, so nothing was stored"
             )
+        session = self.caller.get("session", "")
+        if (
+            PrivateMarks(self.store).kind_of(agent_named(self.caller["agent"]), session)
+            == "private"
+        ):
+            raise AiMemoryError("this session is private, so nothing was stored")
+
+    def require_user(self, what: str) -> None:
+        if self.caller is not None:
+            raise AiMemoryError(
+                f"only the user can {what}; ask them to, in a terminal of their own"
+            )
+
+    def stored_words(self, text: str) -> str:
+        """What is redacted here is learned. An agent's words are doubted, as in its session."""
+        checkout = self.scope.checkout
+        with Listening(checkout if isinstance(checkout, Project) else None):
+            without_private(text, learn_private if self.caller is None else None)
+            clean = redacted(text[:PAGE_BYTES]) + text[PAGE_BYTES:]
+            clean = clean if self.caller is None else without_doubtful(clean)
+        if RECORDING.has_learned:
+            RECORDING.has_learned = False
+            sweep_known_values(self.store)
+        return text if self.caller is None else clean
+
+    def require_reach(self, project: str) -> None:
+        if project == GLOBAL and self.wall:
+            raise AiMemoryError(f"an agent only reads the global memories; {WIDENING}")
+
+    def leave_to_user(self, *proposals: tuple[Proposal, Memory]) -> NoReturn:
+        """What an agent may not do by itself becomes a suggestion, in the project that it is in."""
+        home = self.wall or self.scope
+        self.require_capture()
+        name_project(home)
+        caller = self.caller or {}
+        evidence = f"{agent_named(caller.get('agent', '')).title} asked for this"
+        session = handoff_id({"project": home.id, "session": caller.get("session", "")})
+        dismissed = MemoryLog(self.store, home.members).dismissed
+        for action, memory in proposals:
+            text = checked_memory_text(self.store, memory.text[:MEMORY_CHARACTERS])
+            target = memory.id if action == "forget" else ""
+            suggestion = suggestion_of(text, evidence, action, memory.project, target)
+            if not dismissed.get(suggestion.id):
+                append_to_log(self.store, home.id, MEMORY_LOG, as_sighting(suggestion, session))
+                announce_suggestion(self.store, home.id, suggestion)
+        raise LeftToUser(suggestion, is_dismissed=bool(dismissed.get(suggestion.id)))
 
     def reindex(self) -> None:
         """After every write, so that the next hook and the next question see it."""
@@ -18954,11 +20158,11 @@ class Operations:
             f"no one open task here matches {wanted!r}; `handoff --list` shows their ids"
         )
 
-    def export_task(self, wanted: str | None) -> str:
+    def export_task(self, wanted: str | None, is_full: bool) -> tuple[str, list[str]]:
         offer = self.scope.offer()
         due = offer.due()
         card = due[0] if due and not wanted else session_or_latest(offer, wanted)
-        return exported_task(self.store, card, self.scope.checkout)
+        return exported_task(self.store, card, self.scope.checkout, is_full)
 
     def import_task(self, path: str) -> Card:
         title, text = imported_task(path)
@@ -18974,10 +20178,12 @@ class Operations:
 
     def begin_handoff(self, text: str, title: str) -> Card:
         """A handoff that an agent wrote itself. It goes before any that is made from events."""
-        return self.add_written(written_event(text), title)
+        self.require_capture()
+        return self.add_written(written_event(self.stored_words(text)), self.stored_words(title))
 
     def add_written(self, event: Event, title: str) -> Card:
         self.require_capture()
+        self.require_reach(self.scope.id)
         agent = Agent("manual")
         session_id = new_id()
         with Session(self.store, session_name(agent, session_id)) as session:
@@ -19015,7 +20221,9 @@ class Operations:
         for memory in self.wiki.memories(self.scope.members):
             said = memory.source_words if memory.source_session else ""
             for words in [w for w in struck if said and (said in w or w in said)][:1]:
-                revision = Revision(self.scope, f"strike in {handoff_id(card)}")
+                revision = Revision(
+                    self.scope.store, self.scope.id, f"strike in {handoff_id(card)}"
+                )
                 revision.archive(memory.project, memory.path, "its words were struck out")
                 revision.changes[0].ids = [marks[words]]
                 revision.carry_out(dry_run=False)
@@ -19056,7 +20264,10 @@ class Operations:
         hits = [] if path else self.search(query, 1)
         if not path and not hits:
             raise NotFound(f"no page in {self.scope.name} matches {query!r}")
-        return read_page(self.scope, path or hits[0].path)
+        page = read_page(self.scope, path or hits[0].path)
+        if self.caller is not None:  # a person's editor may have put a secret there
+            page.body = redacted(page.body)
+        return page
 
     def backlinks(self, page: Page) -> list[Json]:
         return self.wiki.backlinks(self.scope, page)
@@ -19073,13 +20284,35 @@ class Operations:
     def write_page(self, path: str, text: str, fields: Json) -> str:
         """Returns its name. A field that is empty leaves the page's own as it is."""
         self.require_capture()
-        name = write_page(self.scope, path, text, {k: v for k, v in fields.items() if v})
+        name = checked_page_name(self.store, path)
+        page = new_page(
+            name,
+            self.stored_words(text.removeprefix("\ufeff")),
+            {k: v for k, v in fields.items() if v},
+        )
+        if self.caller is not None:
+            self.guard_rules(name, page)
+        write_page(self.scope, name, page)
         self.reindex()
         return name
+
+    def guard_rules(self, name: str, page: str = "") -> None:
+        """Before an agent writes or deletes a page, either version of which may be a rule."""
+        proposals: list[tuple[Proposal, Memory]] = []
+        for known in self.wiki.memories(self.scope.members, dead_too=True):
+            if known.rule and known.path == name:
+                proposals.append(("forget", known))
+        if (made := memory_of(page_from(self.scope.id, name, utf8(page), 0))) and made.rule:
+            proposals.append(("rule", made))
+        if proposals:
+            self.leave_to_user(*proposals)
+        self.require_reach(self.scope.id)
 
     def delete_page(self, path: str) -> Path:
         """Returns its copy in the archive."""
         self.wiki.catch_up([*self.scope.members])
+        if self.caller is not None:
+            self.guard_rules(page_name(path))
         copy = delete_page(self.store, *find_page(self.scope, path, or_global=False))
         self.reindex()
         return copy
@@ -19097,21 +20330,41 @@ class Operations:
         text: str,
         kind: MemoryType | None = None,
         pin: bool = False,
-        is_rule: bool | None = None,
+        as_rule: bool | None = None,
     ) -> Memory:
-        """`is_rule` settles what its words would leave in doubt."""
+        """Unless `as_rule` or its type says, it is a rule if it is global or reads as one."""
         self.require_capture()
-        memory = stated_memory(checked_memory_text(self.store, text), kind, is_rule)
+        text = checked_memory_text(self.store, self.stored_words(text))
+        is_global = self.scope.id == GLOBAL
+        usually = (
+            kind == "feedback" if kind else is_global or any(map(is_rule, SENTENCE.findall(text)))
+        )
+        memory = stated_memory(text, usually if as_rule is None else as_rule, kind)
+        memory.project = self.scope.id
+        if self.caller is not None and (memory.rule or (is_global and self.wall)):
+            return self.kept_or_suggested(memory)
         if memory.rule:
             self.check_room(memory.text)
         memory.pinned = pin
         memory.files = files_named(memory.text, self.scope.checkout.root)
         memory.source_agent = self.caller["agent"] if self.caller else ""
         name_project(self.scope)
-        stated = kind if is_rule is None else memory.type
-        memory = add_memory(self.store, self.scope.id, memory, kind=stated)
+        stated = kind if as_rule is None else memory.type
+        memory = add_memory(self.store, self.scope.id, memory, self.caller is None, kind=stated)
         self.reindex()
         return memory
+
+    def kept_or_suggested(self, wanted: Memory) -> Memory:
+        """The user may have asked for it in the very prompt that the agent is answering."""
+        same = (known for known in self.memories() if text_id(known.text) == text_id(wanted.text))
+        if not (kept := next((known for known in same if known.rule >= wanted.rule), None)):
+            self.leave_to_user(("rule" if wanted.rule else "fact", wanted))
+        return kept
+
+    def similar_to(self, memory: Memory) -> list[Memory]:
+        terms = terms_of(memory.text[:1000])
+        others = (other for other in self.memories() if other.id != memory.id)
+        return [other for other in others if are_similar(terms, terms_of(other.text[:1000]))][:3]
 
     def check_room(self, text: str, in_place_of: str = "") -> None:
         for scope in [self.scope, *(all_scopes(self.store) if self.scope.id == GLOBAL else ())]:
@@ -19121,13 +20374,14 @@ class Operations:
             )
 
     def edit_memory(self, memory: Memory, text: str, is_rule: bool, is_pinned: bool) -> Report:
-        revision = Revision(self.scope, "edit")
+        revision = Revision(self.scope.store, self.scope.id, "edit")
         before = brief_text(memory)
         memory.text = checked_memory_text(self.store, text)
         if is_rule:
             self.check_room(memory.text, memory.id)
         memory.rule = is_rule
         memory.pinned = is_pinned
+        memory.withheld = False
         memory.confidence = 1.0
         memory.confirmed = iso_time(now_ms())
         revision.bodies[memory.project, memory.path] = memory.text
@@ -19137,7 +20391,7 @@ class Operations:
         return report
 
     def suggestions(self) -> list[Suggestion]:
-        return suggestions_for(self.wiki, self.scope)
+        return suggestions_for(self.store, [*{*self.scope.members, GLOBAL}], self.memories())
 
     def suggestion(self, wanted: str) -> Suggestion:
         for suggestion in self.suggestions():
@@ -19145,16 +20399,23 @@ class Operations:
                 return suggestion
         raise NotFound(f"{self.scope.name} has no suggestion {wanted!r}; `suggestions` lists them")
 
-    def accept_suggestion(self, wanted: str, text: str = "") -> Memory:
-        """As it stands, or in other words."""
+    def accept_suggestion(self, wanted: str, text: str = "") -> tuple[Suggestion, Memory]:
+        """As it stands, or in other words. Returns it, and the memory that was kept or dropped."""
+        self.require_user("accept a suggestion")
         suggestion = self.suggestion(wanted)
-        memory = self.remember(text.strip() or suggestion.text, is_rule=True)
+        home = self.globally() if suggestion.home == GLOBAL else self
+        if suggestion.action == "forget":
+            return suggestion, home.forget(suggestion.memory)
+        memory = home.remember(text.strip() or suggestion.text, as_rule=suggestion.action == "rule")
         self.dismiss_suggestion(suggestion.id)
-        return memory
+        return suggestion, memory
 
     def dismiss_suggestion(self, suggestion_id: str, stands: bool = True) -> None:
+        """One that every project is shown is dismissed for them all."""
+        self.require_user("dismiss a suggestion")
         entry = {"kind": "dismissal", "of": safe_name(suggestion_id, 8), "stands": stands}
-        append_to_log(self.store, self.scope.id, MEMORY_LOG, entry)
+        is_global = any(read_log(self.store, GLOBAL, MEMORY_LOG, having=suggestion_id))
+        append_to_log(self.store, GLOBAL if is_global else self.scope.id, MEMORY_LOG, entry)
 
     def rules(self) -> list[Memory]:
         """Its own, oldest first. Global ones are one person's."""
@@ -19169,13 +20430,16 @@ class Operations:
         return file
 
     def forget(self, wanted: str) -> Memory:
-        self.archive_memory(memory := find_memory(self.wiki, self.scope, wanted))
+        memory = find_memory(self.wiki, self.scope, wanted)
+        if self.caller is not None and (memory.rule or (memory.project == GLOBAL and self.wall)):
+            self.leave_to_user(("forget", memory))
+        self.archive_memory(memory)
         return memory
 
     def archive_memory(self, memory: Memory) -> Report:
-        revision = Revision(self.scope, "forget")
+        revision = Revision(self.scope.store, self.scope.id, "forget")
         for copy in self.wiki.memories([memory.project], dead_too=True):  # a sync may make two
-            if copy.id == memory.id:
+            if copy.id == memory.id and (copy.rule <= memory.rule or self.caller is None):
                 revision.archive(copy.project, copy.path, "it was forgotten on request")
         report = revision.carry_out(dry_run=False)
         self.reindex()
@@ -19184,6 +20448,7 @@ class Operations:
     def give_feedback(self, path: str, verdict: Verdict, reason: str) -> float:
         """Returns the page's salience."""
         page = self.page(path)
+        self.require_reach(page.project)
         said = {
             "of": page_id(page),
             "path": page.path,
@@ -19205,40 +20470,38 @@ class Operations:
         return session, learned, [text for text in once if text not in texts]
 
     def consolidate(self, dry_run: bool) -> Report:
+        self.require_reach(self.scope.id)
         return consolidate(self.wiki, self.scope, dry_run)
 
     def sweep(self, dry_run: bool) -> tuple[Report, list[str]]:
+        self.require_reach(self.scope.id)
         return forget_sweep(self.wiki, self.scope, dry_run)
 
     def changes(self) -> list[Report]:
         return reports_of(MemoryLog(self.store, self.scope.members))
 
     def undo(self, wanted: str) -> tuple[Report, list[str]]:
+        self.require_user("undo a change to the memories")
         undone = undo_revision(self.scope, wanted)
         self.reindex()
         return undone
 
-    def purge_text(self, wanted: str, is_literal: bool) -> int:
-        """A memory's text, or these very words. Returns how many files held it."""
+    def text_erasure(self, wanted: str, is_literal: bool) -> Erasure:
+        """Of a memory's text, or of these very words."""
         texts = [wanted] if is_literal else texts_to_purge(self.wiki, self.scope, wanted)
-        count = purge_text(self.wiki, texts)
-        renew_our_block(self.wiki, find_scope(self.store, cwd=os.getcwd()))
-        return count
+        return text_erasure(self.wiki, texts)
 
-    def purge_project(self) -> int:
-        count = purge_project(self.store, self.scope)
-        renew_our_block(self.wiki, self.scope)
-        return count
-
-    def erase_session(self, wanted: str) -> int:
-        offer = self.scope.offer()
-        count = erase_session(self.scope, session_or_latest(offer, wanted))
-        renew_our_block(self.wiki, self.scope)
+    def erase(self, erasure: Erasure) -> int:
+        """Returns how many files held what is gone."""
+        count = erasure.carry_out()
+        for scope in (self.scope, find_scope(self.store, cwd=os.getcwd())):
+            renew_our_block(self.wiki, scope)
         return count
 
     # Keys and values
 
     def values(self, to_store: bool = False) -> Values:
+        self.require_reach(self.scope.id)
         if to_store:
             self.require_capture()
         return Values(self.scope)
@@ -19334,6 +20597,28 @@ def as_tool(
     return register
 
 
+def beyond_wall(wall: Scope) -> AiMemoryError:
+    """It names no other project."""
+    return AiMemoryError(
+        f"this server reaches only {wall.name} and the global memories; {WIDENING}"
+    )
+
+
+def scope_within(
+    store: Store, wall: Scope | None, name: str, cwd: str = "", creates: bool = False
+) -> Scope:
+    """The project that a call names, if the server may reach it."""
+    if not wall or name == GLOBAL:
+        return find_scope(store, name, cwd, creates)
+    if name.casefold() not in ("", wall.name.casefold(), *wall.members):
+        raise beyond_wall(wall)
+    if name or not cwd:
+        return wall
+    if (scope := find_scope(store, cwd=cwd)).id not in wall.members:
+        raise beyond_wall(wall)
+    return scope
+
+
 class PeriodArguments(Arguments, kw_only=True):
     since: str = ""
     until: str = ""
@@ -19356,7 +20641,10 @@ class QueryArguments(PeriodArguments):
 
 @as_tool(QueryArguments, READS, "Search pages and past sessions.")
 def memory_query(project: Operations, given: QueryArguments) -> Json:
-    scopes = [find_scope(project.store, project_named_in(named)) for named in given.scopes]
+    names = map(project_named_in, given.scopes)
+    scopes = [scope_within(project.store, project.wall, name) for name in names]
+    if given.everywhere and project.wall:
+        raise beyond_wall(project.wall)
     if given.everywhere:
         scopes = all_scopes(project.store)
     filters = project.filters(msgspec.structs.asdict(given))
@@ -19398,7 +20686,7 @@ class ReadArguments(Arguments):
 @as_tool(ReadArguments, READS, "Read a page by path, or the best match for a query.")
 def memory_read_page(project: Operations, given: ReadArguments) -> Json:
     page = project.page(given.path, given.query)
-    rest = redacted(page.body)[given.offset :]
+    rest = page.body[given.offset :]
     size = PART_CHARACTERS
     while len(json.dumps(rest[:size], ensure_ascii=False)) > PART_CHARACTERS * 5 // 4:
         size //= 2  # its escapes count too
@@ -19552,10 +20840,12 @@ class RememberArguments(StoringArguments):
     rule: bool | msgspec.UnsetType = msgspec.UNSET
 
 
-@as_tool(RememberArguments, ADDS, "Keep a rule or fact that the user wants remembered.")
+@as_tool(RememberArguments, ADDS, "Keep a fact for the user, or suggest a rule to them.")
 def memory_remember(project: Operations, given: RememberArguments) -> Json:
-    is_rule = None if given.rule is msgspec.UNSET else given.rule
-    return memory_summary(project.remember(given.text, given.type or None, given.pinned, is_rule))
+    as_rule = None if given.rule is msgspec.UNSET else given.rule
+    memory = project.remember(given.text, given.type or None, given.pinned, as_rule)
+    similar = [*map(memory_summary, project.similar_to(memory))]
+    return memory_summary(memory) | ({"similar": similar} if similar else {})
 
 
 @as_tool(RecentArguments, READS, "List rules and other memories, best first.")
@@ -19568,7 +20858,7 @@ class ForgetArguments(Arguments):
     id: str
 
 
-@as_tool(ForgetArguments, REMOVES, "Archive a memory.")
+@as_tool(ForgetArguments, REMOVES, "Archive a fact, or suggest dropping a rule.")
 def memory_forget(project: Operations, given: ForgetArguments) -> Json:
     return {"archived": project.forget(given.id).path}
 
@@ -19589,7 +20879,7 @@ class ConsolidateArguments(SweepArguments):
     session_id: str = ""
 
 
-@as_tool(ConsolidateArguments, ADDS, "Merge and supersede memories. Can be undone.")
+@as_tool(ConsolidateArguments, ADDS, "Merge equal memories and flag similar ones.")
 def memory_consolidate(project: Operations, given: ConsolidateArguments) -> Json:
     learned = project.lessons(given.session_id)[1]
     report = project.consolidate(given.dry_run)
@@ -19735,16 +21025,30 @@ def fields_for(called: Tool, raw: Json) -> Json:
     return fields
 
 
-def call_tool(wiki: Wiki, called: Tool, raw: Json, cwd: str, caller: Card) -> str:
+def call_tool(wiki: Wiki, called: Tool, raw: Json, folder: str, caller: Card) -> str:
+    """`folder` is where the client started the server. It walls the call in, unless it is ""."""
+    store = wiki.store
+    store.check_format()
     fields = fields_for(called, raw)
     given = msgspec.convert(fields, called.arguments, strict=False)
-    name = GLOBAL if fields.get("scope") == "global" else project_named_in(fields)
-    cwd = absolute_in(given.cwd, cwd) if given.cwd and cwd else given.cwd or cwd
+    is_global = isinstance(given, StoringArguments) and given.scope == "global"
+    name = GLOBAL if is_global else project_named_in(fields)
+    cwd = absolute_in(given.cwd, folder) if given.cwd and folder else given.cwd or folder
     if not (name or cwd or (called.needs_project and given.is_about_one_project())):
         name = GLOBAL
-    project = Operations.on(wiki, name, cwd, given.may_found_project(), caller)
+    is_walled = folder and not store.is_on("mcp", "all_projects")
+    wall = find_scope(store, cwd=folder) if is_walled else None
+    project = Operations(
+        wiki, scope_within(store, wall, name, cwd, given.may_found_project()), caller
+    )
+    project.folder = folder
+    project.wall = wall
+    try:
+        reply = called.function(project, given)
+    except LeftToUser as left:
+        reply = left.reply
     about = {"project": project.scope.name, "project_id": project.scope.id}
-    return bounded({"notice": NOTICE, **called.function(project, given), **about})
+    return bounded({"notice": NOTICE, **reply, **about})
 
 
 # --- The MCP protocol: both generations, over any transport ---------------------------------------
@@ -20765,9 +22069,13 @@ def suggestion_row(site: Site, suggestion: Suggestion) -> Html:
         return post_form(site.address("suggestions", name, suggestion.id), label, *fields)
 
     evidence = dim_line(suggestion.evidence.capitalize(), *(f"“{q}”" for q in suggestion.quotes))
-    accept = action(
-        "accept", "Accept as a rule", text_box("The rule", suggestion.text, 2), evidence
+    label = {"forget": "Forget it"}.get(suggestion.action, f"Accept as a {suggestion.action}")
+    label += " for every project" if suggestion.home == GLOBAL else ""
+    is_fixed = suggestion.action == "forget"
+    box = text_box(
+        f"The {'memory' if is_fixed else suggestion.action}", suggestion.text, 2, readonly=is_fixed
     )
+    accept = action("accept", label, box, evidence)
     return element("li", accept, action("dismiss", "Dismiss"))
 
 
@@ -21176,15 +22484,15 @@ class Actions:
         home = self.project.globally() if is_global else self.project
         known = {memory.id for memory in home.wiki.memories(home.scope.members)}
         is_rule = {"rule": True, "fact": False}.get(self.form.get("kind", ""))
-        memory = home.remember(self.text, pin="pin" in self.form, is_rule=is_rule)
+        memory = home.remember(self.text, pin="pin" in self.form, as_rule=is_rule)
         if memory.id in known:
             return self.done(f"{brief_text(memory)} is remembered already.")
         undo = post_form(
             self.site.address("memories", "forget", memory.id), "Undo", home=memory.project
         )
-        return self.done(
-            f"Remembered as a {'rule' if memory.rule else 'fact'}: {brief_text(memory)}", undo
-        )
+        told = f"Remembered as a {'rule' if memory.rule else 'fact'}: {brief_text(memory)}"
+        similar = "".join(f" Similar: {brief_text(other)}" for other in home.similar_to(memory))
+        return self.done(told + similar, undo)
 
     def edit(self, memory: Memory) -> Done:
         wanted = (self.text.strip(), "rule" in self.form, "pin" in self.form)
@@ -21220,9 +22528,13 @@ class Actions:
         if action == "dismiss":
             self.project.dismiss_suggestion(wanted)
             return self.done("Dismissed. It won't be suggested again.", post_form(address, "Undo"))
-        rule = self.project.accept_suggestion(wanted, self.text)
-        undo = post_form(address, "Undo", rule=rule.id, home=rule.project)
-        return self.done(f"Kept as a rule: {brief_text(rule)}", undo)
+        accepted, memory = self.project.accept_suggestion(wanted, self.text)
+        if accepted.action == "forget":
+            home = self.project.globally() if accepted.home == GLOBAL else self.project
+            undo = undo_form(Site(self.site.wiki, home, {}), home.changes()[0])
+            return self.done(f"Forgot {brief_text(memory)}", undo)
+        undo = post_form(address, "Undo", rule=memory.id, home=memory.project)
+        return self.done(f"Kept as a {accepted.action}: {brief_text(memory)}", undo)
 
     # Pages
 
@@ -22003,6 +23315,7 @@ MEMORY_FLAGS = {
     **SCOPE_FLAGS,
     **JSON_FLAG,
 }
+CONFIRM_FLAG = {"--confirm --force": switch("erase without asking")}
 DRY_RUN_FLAG = {"--dry-run": switch("say what would be done, and change nothing")}
 PERIOD_FLAGS = {
     "--since": {"metavar": "WHEN", "help": "such as 2027-01-31, yesterday, monday, 3d, last week"},
@@ -22068,7 +23381,7 @@ def is_on_path(runtime: Runtime) -> bool:
 
 def sessions_to_import(store: Store, installers: list[Installer]) -> int:
     with contextlib.suppress(AiMemoryError):  # `import sessions` would say why
-        if not is_off(os.environ.get("AI_MEMORY_PERSIST")):
+        if not is_switched_off(os.environ.get(PERSIST)):
             return import_sessions(store, installers, dry_run=True).get("to import", 0)
     return 0
 
@@ -22102,6 +23415,7 @@ def store_to_make(store: Store, options: Options) -> Store:
 )
 def command_init(store: Store, options: Options) -> None:
     store = store_to_make(store, options)
+    store.open_known_values()
     create_store(store)
     Runtime(store).install(verify=True)
     installers = installers_for(None)
@@ -22443,12 +23757,21 @@ def command_bench(store: Store, options: Options) -> None:
 # --- Commands on handoffs and sessions ------------------------------------------------------------
 
 
+def agent_at_the_shell() -> Card | None:
+    """The agent whose model ran this command, if one did. An editor's terminal is the user's."""
+    for agent in () if is_interactive() else AGENT_ROWS:
+        if os.environ.get(agent.shell_variable):
+            session_id = os.environ.get(agent.session_variable, "")
+            return {"agent": agent.name, "session": session_name(agent, session_id)}
+    return None
+
+
 def project_for(store: Store, options: Options, creates: bool = False) -> Operations:
     """The project that the flags name, or else this folder's."""
     name = (
         GLOBAL if vars(options).get("is_global") else qualified(options.workspace, options.project)
     )
-    return Operations.on(Wiki(store), name, os.getcwd(), creates)
+    return Operations.on(Wiki(store), name, os.getcwd(), creates, agent_at_the_shell())
 
 
 @as_command(
@@ -22506,7 +23829,8 @@ def project_of_task(store: Store, options: Options) -> Operations:
 
     if not options.id or options.project or has_it(project.scope):
         return project
-    return Operations(project.wiki, next(filter(has_it, all_scopes(store)), project.scope))
+    scope = next(filter(has_it, all_scopes(store)), project.scope)
+    return Operations(project.wiki, scope, project.caller)
 
 
 def exchange_task(project: Operations, options: Options) -> None:
@@ -22514,12 +23838,16 @@ def exchange_task(project: Operations, options: Options) -> None:
         card = project.import_task(native_path(options.source))
         told = f"The next session here gets {handoff_id(card)}: {card['title']}"
         tell(options.json, {"id": handoff_id(card), "title": card["title"]}, told)
-    elif options.export == "-":
-        print(project.export_task(options.id), end="")
+        return
+    text, held_back = project.export_task(options.id, options.full)
+    for line in held_back:
+        print(f"Held back: {line}.", file=sys.stderr)
+    if options.export == "-":
+        tell(options.json, {"text": text, "held_back": held_back}, text.removesuffix("\n"))
     else:
-        save_as(real_path(options.export), utf8(project.export_task(options.id)))
-        told = f"Wrote {options.export}. Read it before you share it; `handoff --import` takes it."
-        tell(options.json, {"path": options.export}, told)
+        save_as(real_path(options.export), utf8(text))
+        told = f"Wrote {options.export}, which `handoff --import` takes."
+        tell(options.json, {"path": options.export, "held_back": held_back}, told)
 
 
 def no_sessions(project: Operations) -> str:
@@ -22838,18 +24166,21 @@ def command_remember(store: Store, options: Options) -> None:
     project = project_for(store, options, creates=True)
     if options.rule and options.fact:
         raise AiMemoryError("give --rule or --fact, not both")
-    is_rule = options.rule if options.rule or options.fact else None
-    memory = project.remember(" ".join(options.text), options.type, options.pin, is_rule)
+    as_rule = options.rule if options.rule or options.fact else None
+    memory = project.remember(" ".join(options.text), options.type, options.pin, as_rule)
+    similar = project.similar_to(memory)
     told = f"Remembered {memory.id} in {project.scope.name} ({', '.join(marks_of(memory))})."
-    if is_rule is None:
+    if as_rule is None:
         kind, other = ("rule", "fact") if memory.rule else ("fact", "rule")
         told += f"\nIt was taken for a {kind}; if it is a {other}, give it again with --{other}."
-    tell(options.json, memory, told)
+    for known in similar:
+        told += f"\nSimilar, and still told: {brief_text(known)} (`forget {known.id}` drops it)"
+    tell(options.json, msgspec.to_builtins(memory) | {"similar": [m.id for m in similar]}, told)
 
 
 @as_command(
     "suggestions",
-    "list what you keep asking for, and accept it as a rule or dismiss it",
+    "list the rules that wait for your word, and accept or dismiss them",
     {
         "action": {"nargs": "?", "choices": ["list", "accept", "dismiss"]},
         "id": {"nargs": "?", "metavar": "ID", "default": ""},
@@ -22861,21 +24192,23 @@ def command_remember(store: Store, options: Options) -> None:
 def command_suggestions(store: Store, options: Options) -> None:
     def described(suggestion: Suggestion) -> str:
         quotes = "".join(f"\n    “{quote}”" for quote in suggestion.quotes)
-        return f"{suggestion.id}  {suggestion.text}\n  ({suggestion.evidence}){quotes}\n"
+        about = f"to {suggestion.proposal()}: {suggestion.evidence}"
+        return f"{suggestion.id}  {suggestion.text}\n  ({about}){quotes}\n"
 
+    if (options.id and options.action == "list") or (options.text and options.action != "accept"):
+        raise AiMemoryError("use `suggestions accept ID [TEXT]` or `suggestions dismiss ID`")
     project = project_for(store, options)
     if options.action == "accept":
-        memory = project.accept_suggestion(options.id, " ".join(options.text))
-        tell(options.json, memory, f"Kept as rule {memory.id}: {memory.text}")
+        accepted, memory = project.accept_suggestion(options.id, " ".join(options.text))
+        done = "Archived" if accepted.action == "forget" else f"Kept as {accepted.action}"
+        tell(options.json, memory, f"{done} {memory.id}: {memory.text}")
     elif options.action == "dismiss":
         project.dismiss_suggestion((dismissed := project.suggestion(options.id)).id)
         tell(options.json, dismissed, f"Dismissed for good: {dismissed.text}")
     else:
         found = project.suggestions()
-        advice = (
-            "`suggestions accept ID [your words]` makes a rule, `suggestions dismiss ID` drops it."
-        )
-        lines = [*map(described, found), advice] if found else ["Nothing recurs often enough yet."]
+        advice = "`suggestions accept ID [your words]` does it, `suggestions dismiss ID` declines."
+        lines = [*map(described, found), advice] if found else ["No suggestion is waiting."]
         tell(options.json, found, "\n".join(lines))
 
 
@@ -22906,13 +24239,16 @@ def command_rules(store: Store, options: Options) -> None:
     paths = [Path(name).absolute() for name in options.target or ()]
     paths = paths or [*filter(Path.is_file, usual)] or [Path(project.root(), "AGENTS.md")]
     edits: Json = {path.name: functools.partial(project.rules_file, path) for path in paths}
-    edit_settings(edits, apply=True)
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        written = edit_settings(edits, apply=True)
+    if options.json:
+        print_json({"rules": project.rules(), "written": written})
 
 
 @as_command(
     "memories",
     "list what is remembered, best first",
-    {"--all": switch("superseded, expired and refuted ones too"), **MEMORY_FLAGS},
+    {"--all": switch("those that are no longer told too"), **MEMORY_FLAGS},
 )
 def command_memories(store: Store, options: Options) -> None:
     project = project_for(store, options)
@@ -22933,6 +24269,7 @@ def command_memories(store: Store, options: Options) -> None:
         "memory": {"nargs": "+", "metavar": "MEMORY", "help": "its id, or words from it"},
         "--purge": switch("erase its text from journal, wiki and index, for good"),
         "--text": switch("with --purge: erase the words given, which need be no memory's"),
+        **CONFIRM_FLAG,
         **MEMORY_FLAGS,
     },
 )
@@ -22940,7 +24277,7 @@ def command_forget(store: Store, options: Options) -> None:
     project = project_for(store, options)
     wanted = " ".join(options.memory)
     if options.purge:
-        print_erasure(project.purge_text(wanted, is_literal=options.text), options.json)
+        erase(project, project.text_erasure(wanted, is_literal=options.text), options)
         return
     memory = project.forget(wanted)
     told = f"Archived {memory.id}: {one_line(memory.text, 200)}\n`undo` brings it back."
@@ -22950,15 +24287,11 @@ def command_forget(store: Store, options: Options) -> None:
 @as_command(
     "purge-project",
     "erase a project's sessions, pages and memories, for good",
-    {"--confirm --force": switch("don't ask"), **SCOPE_FLAGS, **JSON_FLAG},
+    CONFIRM_FLAG | SCOPE_FLAGS | JSON_FLAG,
 )
 def command_purge_project(store: Store, options: Options) -> None:
     project = project_for(store, options)
-    scope = project.scope
-    if scope.id not in project_ids(store):
-        raise NotFound(f"nothing is stored for {scope.name}; `projects` lists what is")
-    require_consent(options, f"every session, page and memory of {scope.name}")
-    print_erasure(project.purge_project(), options.json)
+    erase(project, project_erasure(project.scope), options)
 
 
 @as_command(
@@ -22966,7 +24299,7 @@ def command_purge_project(store: Store, options: Options) -> None:
     "erase one session, its page and what it taught, for good",
     {
         "id": {"metavar": "ID", "help": "ours or the agent's"},
-        "--confirm --force": switch("don't ask"),
+        **CONFIRM_FLAG,
         **SCOPE_FLAGS,
         **JSON_FLAG,
     },
@@ -22974,16 +24307,19 @@ def command_purge_project(store: Store, options: Options) -> None:
 def command_session_erase(store: Store, options: Options) -> None:
     project = project_of_task(store, options)
     card = session_or_latest(project.scope.offer(), options.id or "(none)")
-    require_consent(options, f"session {task_words(card)}")
-    print_erasure(project.erase_session(options.id), options.json)
+    erase(project, session_erasure(project.wiki, project.scope, card), options)
 
 
-@as_command("redact", "take secrets out of what is stored already", DRY_RUN_FLAG | JSON_FLAG)
+@as_command(
+    "redact", "take secrets out of what is stored already", DRY_RUN_FLAG | CONFIRM_FLAG | JSON_FLAG
+)
 def command_redact(store: Store, options: Options) -> None:
     found = secrets_in_store(store)
+    lines = listed_lines(found)
     if found and not options.dry_run:
+        require_consent(options, "the secrets that are stored", lines)
         redact_store(Wiki(store))
-    lines = [f"{counted(number, 'line'):>12}  {file}" for file, number in found.items()]
+        lines = []
     verb = "Would redact" if options.dry_run else "Redacted"
     lines.append(f"{verb} {counted(len(found), 'file')}." if found else "Found no secret.")
     if found:
@@ -22991,15 +24327,20 @@ def command_redact(store: Store, options: Options) -> None:
     tell(options.json, {"dry_run": options.dry_run, "files": found}, "\n".join(lines))
 
 
-def require_consent(options: Options, what: str) -> None:
-    question = f"Erase {ESCAPES.sub('', what)}, for good?"
-    if not options.confirm and not (is_interactive() and confirm(question, usually=False)):
+def require_consent(options: Options, what: str, takes: list[str]) -> None:
+    shown = "\n  - ".join((f"Erasing {what} takes, for good:", *takes))
+    print(ESCAPES.sub("", shown), file=sys.stderr if options.json else sys.stdout, flush=True)
+    if agent_at_the_shell():
+        raise AiMemoryError("only the user can erase; ask them to, in a terminal of their own")
+    if not options.confirm and not (is_interactive() and confirm("Erase it?", usually=False)):
         raise AiMemoryError(f"nothing was erased; add --confirm to erase {what}")
 
 
-def print_erasure(files: int, as_json: bool) -> None:
+def erase(project: Operations, erasure: Erasure, options: Options) -> None:
+    require_consent(options, erasure.what, erasure.takes)
+    files = project.erase(erasure)
     text = "\n  - ".join((f"Erased from {counted(files, 'file')}. Out of reach:", *UNREACHABLE))
-    tell(as_json, {"files": files, "out_of_reach": UNREACHABLE}, text)
+    tell(options.json, {"files": files, "out_of_reach": UNREACHABLE}, text)
 
 
 def report_text(report: Report) -> str:
@@ -23011,7 +24352,7 @@ def report_text(report: Report) -> str:
 
 @as_command(
     "consolidate",
-    "merge duplicate memories, supersede old ones and flag contradictions",
+    "merge equal memories, and flag similar ones",
     DRY_RUN_FLAG | MEMORY_FLAGS,
 )
 @as_command(
@@ -23165,11 +24506,17 @@ def command_memory_stats(store: Store, options: Options) -> None:
 )
 def command_memory_export(store: Store, options: Options) -> None:
     export = values_by_namespace(store, options)
+    for values in export.values():
+        for value in [value for value in values if holds_secret(f"{value.key}\n{value.value}")]:
+            values.remove(value)
+            print(f"Held back, since it has a secret: {redacted(value.key)}", file=sys.stderr)
     if options.file == "-":
         print_json(export)
     else:
         save_as(real_path(options.file), msgspec.json.format(msgspec.json.encode(export)))
-        print(f"Exported {counted(sum(map(len, export.values())), 'value')} to {options.file}")
+        count = sum(map(len, export.values()))
+        told = f"Exported {counted(count, 'value')} to {options.file}"
+        tell(options.json, {"path": options.file, "values": count}, told)
 
 
 @as_command("memory import", "merge in an export", {"file": {}, **ANY_NAMESPACE})
@@ -23196,8 +24543,10 @@ def command_memory_import(store: Store, options: Options) -> None:
     },
 )
 def command_import(store: Store, options: Options) -> None:
-    if is_off(os.environ.get("AI_MEMORY_PERSIST")):
+    if is_switched_off(os.environ.get(PERSIST)):
         raise AiMemoryError("AI_MEMORY_PERSIST turns capture off; unset it to import")
+    if options.source == "ai-memory" and options.agent:
+        raise AiMemoryError("only `import sessions` takes --agent; leave it out")
     if options.source == "ai-memory":
         command_import_rust(store, options)
         return
@@ -23254,6 +24603,7 @@ def command_sync(store: Store, options: Options) -> None:
     print(f"and sent {len(report['sent']):,}.")
     remarks = {
         "conflicts": "A page had two versions. Merge this one into it, then delete it",
+        "held_back": "Not sent, since it has a secret. Take that out, or run `redact`",
         "skipped": "Left on the remote, since this store cannot hold it",
         "not_followed": "Not synced, since it is a link",
     }
@@ -23395,6 +24745,17 @@ OTHER_COMMANDS = {
     "Your data": "import sync backup restore redact purge-project audit-contamination",
     "Setting up": "status install-hooks install-mcp install-instructions uninstall completions",
 }
+FLAGS_THAT_NEED = (
+    ("forget", "--text", "--purge"),
+    ("forget", "--confirm", "--purge"),
+    ("rules", "--target", "--write"),
+)
+FLAGS_THAT_CLASH = (
+    ("", "--global", "--project"),
+    ("", "--all-projects", "--project"),
+    ("sync", "--restore", "--confirm"),
+    *(("handoff", "--full", other) for other in ("--list", "--import")),
+)
 EXAMPLES = """\
 For example:
   ai-memory continue codex              go on with the open task in Codex
@@ -23487,7 +24848,22 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> Options
         options.query = unknown if unknown or has_filter else parser.error("search needs a QUERY")
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if problem := needless_flag(options):
+        parser.error(problem)
     return options
+
+
+def needless_flag(options: Options) -> str:
+    """Whoever gives a flag counts on it, so one that would do nothing is an error."""
+    names = {"is_global": "global", "all_projects": "all-projects", "source": "import"}
+    given = {f"--{names.get(name, name)}" for name, value in vars(options).items() if value}
+    for command, flag, needed in FLAGS_THAT_NEED:
+        if options.command == command and flag in given and needed not in given:
+            return f"{flag} works only with {needed}"
+    for command, one, other in FLAGS_THAT_CLASH:
+        if command in ("", options.command) and {one, other} <= given:
+            return f"give {one} or {other}, not both"
+    return ""
 
 
 def parse_claude_flow_call(parser: argparse.ArgumentParser, argv: list[str]) -> Options:
@@ -23557,13 +24933,18 @@ def run_bare(options: Options, argv: list[str]) -> int:
 
 def run_command(options: Options) -> int:
     store = Store(options.data_dir)
+    store.open_known_values()
     if options.command not in ("doctor", "bench", "uninstall", "completions"):
         store.check_format()
     if store.stored_format() <= FORMAT and (kept := finish_restore(store)):
         print(f"Finished an interrupted restore. What it replaced is in {kept}", file=sys.stderr)
     if is_single_file():
         sweep_unpacked_copies()
-    status: int = options.function(store, options) or 0
+    try:
+        status: int = options.function(store, options) or 0
+    except LeftToUser as left:
+        tell(vars(options).get("json", False), left.reply, str(left))
+        status = 0
     print(end="", flush=True)  # so that a closed pipe shows here, and not as Python exits
     return status
 

@@ -15,7 +15,8 @@ cp $python/Library/bin/*.dll $python/DLLs # where they are found without activat
 # judges dependencies' conditions by Linux, so the Windows-only ones are named, and checked below.
 .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
   --target $python/Lib/site-packages --platform win_amd64 --python-version $version \
-  --only-binary :all: -r ci/requirements-dev.txt colorama pefile pywin32 pywin32-ctypes
+  --only-binary :all: -r ci/requirements-dev.txt colorama pefile pywin32 pywin32-ctypes \
+  "$(grep -o '^psutil==[0-9.]*' ci/requirements.txt)"
 
 # Two more for Wine's sake, which don't reach the .exe.
 cat >$python/Lib/site-packages/wine.pth <<'END'
