@@ -94,7 +94,8 @@ class World:
     def events(self, *kinds):
         logs = sorted(self.data.glob("journal/*/*/*.jsonl"))
         lines = (line for log in logs for line in log.read_bytes().splitlines())
-        return [event for event in map(json.loads, lines) if event["kind"] in kinds]
+        events = map(json.loads, filter(bytes.strip, lines))  # an erasure blanks its lines
+        return [event for event in events if event["kind"] in kinds]
 
     def texts(self, *kinds):
         return [event["text"] for event in self.events(*kinds)]
