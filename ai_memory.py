@@ -1120,7 +1120,7 @@ TELLING_WORD = Regex(
 )
 # The rest of the line, and the next line with something on it where that may be the value alone.
 WITHIN_REACH = Regex(
-    r"[^\n]{0,120}+[!-~]{0,2000}+"
+    r"[^\n]{0,120}+[!-~]{0,500}+"
     r"(?:(?:\r?\n(?:```\w*+)?){1,4}+[ \t>]{0,12}+[!-~]{8,2000}+(?=[ \t]*+(?:\r?\n|\Z)))?"
 )
 # A login, and what follows it: "ann@example.com / VALUE", "user ann, pass VALUE".
@@ -1665,7 +1665,8 @@ class KnownValues:
         entries = self.entries + (RECORDING.values or []) if self.key else ()
         if not (places := [*self.places_in(skeleton_of(text), entries)] if entries else ()):
             return []
-        letters = [n for n, letter in enumerate(text) for _ in skeleton_of(letter)]
+        sizes = {letter: range(len(skeleton_of(letter))) for letter in set(text)}
+        letters = [number for number, letter in enumerate(text) for _ in sizes[letter]]
         spans = (span_of_value(text, letters[a], letters[b - 1] + 1, rest) for a, b, rest in places)
         return [span for span in spans if span]
 
@@ -3450,6 +3451,7 @@ def page_folders_named(store: Store, checkout: Checkout, members: Iterable[str])
 # --- Who spoke: the user's words, apart from all else that arrives in their place -----------------
 
 SPEECH_BYTES = 512 * 1024  # of a prompt or a reply. More could not be redacted in a hook's time
+MOST_TELLING_WORDS = 3000  # such as "token", near each of which a value is looked for
 TOO_LONG = "characters were too many to store]"
 MID_TURN: Event = {"mid": True}
 PROMPT_ENDING = 1000  # characters
@@ -3630,12 +3632,18 @@ def is_client_command(words: list[str]) -> bool:
 
 def whole_speech(text: str) -> str:
     """Past the limit its last lines are kept too: a request often follows a long log."""
-    if len(utf8(text)) <= SPEECH_BYTES:
-        return recorded(text, 2 * SPEECH_BYTES)  # redaction can lengthen it
+    limit = SPEECH_BYTES
+    if len(text) > 4 * MOST_TELLING_WORDS:
+        telling = TELLING_WORD.finditer(lower_ascii(text[:limit]))
+        beyond = (word for number, word in enumerate(telling) if number == MOST_TELLING_WORDS)
+        limit = next((word.start() for word in beyond), limit)
+    if len(utf8(text)) <= limit:
+        return recorded(text, 2 * limit)  # redaction can lengthen it
     # Redacted with what stands before them, which may be all that marks a secret.
-    ending = recorded(text[-8 * PROMPT_ENDING :], SPEECH_BYTES)[-PROMPT_ENDING:].partition("\n")[2]
-    opening = recorded(text, SPEECH_BYTES - 5 * PROMPT_ENDING)
-    return f"{opening}\n[… {len(text) - len(opening) - len(ending):,} {TOO_LONG}\n{ending}".rstrip()
+    ending = recorded(text[-8 * PROMPT_ENDING :], limit)[-PROMPT_ENDING:].partition("\n")[2]
+    opening = recorded(text, limit - 5 * PROMPT_ENDING)
+    left_out = len(text) - len(opening) - len(ending)
+    return f"{opening}\n[… {left_out:,} {TOO_LONG}\n{ending}".rstrip()
 
 
 def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
@@ -9776,9 +9784,7 @@ class Hook(Payload):
         if event["kind"] == "prompt" and event["text"].endswith(PRIVATE_REST):
             session.notify("a <private> tag was not closed, so the rest of that prompt is not kept")
         elif event["kind"] == "prompt" and TOO_LONG in event["text"]:
-            session.notify(
-                f"that prompt is over {SPEECH_BYTES >> 10} KiB, so its middle is not kept"
-            )
+            session.notify("that prompt is too long to store whole, so its middle is not kept")
 
     def note_subagents_brief(self, session: Session) -> None:
         """Where a brief comes as any prompt does, only the start just before it tells it apart."""
