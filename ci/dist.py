@@ -1,4 +1,4 @@
-"""Pack each executable into a zip with its quick start and licences, and write the checksums."""
+"""Pack each executable into a zip with its docs and licences, and write the checksums."""
 
 import argparse
 import hashlib
@@ -94,6 +94,7 @@ def pack(executable: Path, output: Path) -> Path:
     files = {
         "ai-memory" + (".exe" if executable.suffix == ".exe" else ""): executable.read_bytes(),
         "QUICKSTART.txt": (ROOT / "docs" / "quickstart.md").read_bytes(),
+        "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_bytes(),
         "LICENSE.txt": (ROOT / "LICENSE").read_bytes(),
     }
     files |= {f"licenses/{name}": text for name, text in sorted(licences_for(contents).items())}
