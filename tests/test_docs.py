@@ -70,7 +70,7 @@ def test_the_reference_has_each_agent():
 def test_the_format_has_each_kind_of_entry_and_each_field():
     tables = (ai_memory.EVENT_SHAPES, ai_memory.ERASURE_SHAPES, ai_memory.REGISTRY_SHAPES)
     names = {*ai_memory.ANY_ENTRY[1], *ai_memory.CARD_SHAPE[1]}
-    for shapes in (*tables, *ai_memory.PROJECT_LOGS.values()):
+    for shapes in (*tables, ai_memory.MARK_SHAPES, *ai_memory.PROJECT_LOGS.values()):
         names |= {name for kind, (_, fields) in shapes.items() for name in (kind, *fields)}
     assert names - quoted((DOCS / "format.md").read_text("utf-8")) == set()
 
@@ -86,7 +86,7 @@ def anchors(page):
 
 def test_links_lead_to_pages_and_headings_that_exist():
     broken = []
-    for page in (README, *PAGES):
+    for page in (README, ROOT / "CHANGELOG.md", *PAGES):
         prose = re.sub(r"`[^`\n]*`", "", prose_of(page))
         for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
