@@ -855,7 +855,6 @@ VENDOR_PREFIX = Regex(
     r"|x(?:key|smtp)sib-|secret_|figd_|CFPAT-|sl\.|sk\.ey|tfp_|\d{8,10}:AA|\w{14}\.atlasv1\."
     r"|(?=[0-9a-f]{32}-us\d))"
 )
-DIGEST_LABEL = Regex(r"(?i)(?:sha\d+[-:]|h1:|ssh-\w+ AAAA\S*)\Z")
 SHORTEST_BARE_KEY = 32
 # Random too, and no secret: a checksum, a public key, or an id that an API gave.
 NO_KEY = Regex(
@@ -875,11 +874,14 @@ PUBLIC_LABEL = Regex(
     rf"(?:(?:{ID_WORD})(?:,? (?!key|token|secret|pass|and|with|or)[a-z]{{1,10}}+){{0,4}}+"
     r"[^\w\n/]{1,6}+"
     r"|(?:(?<![a-z])(?:u?uid|guid|sha|rev|ref|tree|blob|object|tag|run|job|pod|head|nonce|etag|tx)s?"
+    r"|kid|event|message|address|snapshot|organization|batch|task|traceparent|receipt"
     r"|commit|thumbprint|integrity|trace|request|container|image|serial|-match|username"
-    r"|(?:public|pub|cache|idempotency|recv)[ _-]?key(?:s|token)?|ssh-(?:rsa|ed25519))"
-    r"(?: is| was| of| at| to)?[^\w\n/]{1,6}+"
+    r"|(?:public|pub|cache|idempotency|recv|foreign|row|page)[ _-]?(?:key(?:s|token)?|token)"
+    r"|ssh-(?:rsa|ed25519))"
+    r"(?: is| was| of| at| to)?[^\w\n/]{1,6}+|\bis at "
+    r"|(?:(?<![^\s\"'`=])[~.]?/|[:\w]\\|arn:)\S*[/\\]"
     r"|\bgit (?!.*(?:://|config))[^\n|;&]*[ .]"
-    r"|/[a-z]{3,}s/|/(?:commit|blob|tree|store)/|h1:|\w@|\d\.)\Z"
+    r"|/[a-z]{3,}s/|/(?:commit|blob|tree|store)/|h1:|sha\d++-\S*+|ssh-\w++ aaaa\S*+|\w@|\d\.)\Z"
 )
 # A digest or an id that says what it is. Unlike some of NO_KEY, no password begins so.
 LABELLED_ID = Regex(
@@ -912,7 +914,8 @@ SECRET_CONTEXTS = {
     "authorization": (
         "authorization",
         Regex(
-            rf"""(?a)authorization{IS}\\?["']?(?:(?:bearer|basic|token|digest|apikey|bot) ++"""
+            rf"""(?a)authorization{IS}\\?["']?(?:(?:bearer|basic|token|digest|apikey|bot"""
+            r"|[a-z-]{2,16}+(?= [\w+/=-]{20})) ++"
             r"""(?:["'](?=\w))?|(?=[\w.~+/=-]{12}))(?!<)([^\s"'`\\]++)"""
         ),
     ),
@@ -1023,26 +1026,37 @@ SECRET_CONTEXTS = {
     "own password": (
         "password passphrase",
         Regex(
-            r"\b(?:my|our) (?:\w{1,20}+ )?pass(?:word|phrase) is:? "
-            r"(?![a-z]*(?:ed|ing|ble|ect|lid|ent|ive|ly)\b)([a-z]{10,}+)(?=[.,]?(?:\r?\n|\Z|[.,] ))"
+            r"\b(?:my|our|the) (?:\w{1,20}+ ){0,2}?pass(?:word|phrase) is:? "
+            r"(?![a-z]*(?:ed|ing|ble|ect|lid|ent|ive|ly|al|ure|ory|own|text|ary|ic|en|ect|ere)\b)"
+            r"([a-z]{8,}+)(?=[.,]?(?:\r?\n|\Z|[.,] ))"
         ),
     ),
     "several words": (  # the passphrase is "VALUE VALUE VALUE"
         "passphrase",
         Regex(r"""passphrase (?:[\w-]{1,20}+ ){0,5}?is:? ("[^"\n]{8,99}+"|'[^'\n]{8,99}+')"""),
     ),
+    "phrase": (
+        "phrase",
+        Regex(
+            r"(?:pass|security )phrase(?: is|:) ((?:(?!(?:the|and|not|too|for|only|now|still)\b)"
+            r"[a-z]{3,10}+(?<!ed)(?<!ly) ?){4,8}+)(?=[.,]|\r?\n|\Z)"
+        ),
+    ),
     "code": (  # the PIN is 4821, --otp=199283, a recovery code 8b9a4-a3fd1
         "pin otp code puk recovery",
         Regex(
-            r"\b(?:pin(?! (?:it|to|the|them)\b)|otp|puk|passcode"
-            r"|(?:recovery|backup|2fa) (?:codes?|key))\b"
-            r"[^\n\d]{0,24}?[ =`'\"]((?=[a-z-]*+\d)[a-z\d]{4,6}(?:-[a-z\d]{4,6}){1,5}|\d{4,8}+)"
-            r"(?![\w-]|\.\d)"
+            r"\b(?:c?pin(?! (?:it|to|the|them)\b)|otp|puk|passcode"
+            r"|(?:recovery|backup|2fa|mfa|token)[ -](?:codes?|key))\b"
+            r"[^\n\d]{0,24}?[ =`'\"*]((?=[a-z-]*+\d)[a-z\d]{4,6}(?:-[a-z\d]{4,6}){1,5}"
+            r"|\d{4,8}+(?: \d{4})?)(?![\w-]|\.\d)"
         ),
     ),
-    "seed phrase": (
-        "seed mnemonic",
-        Regex(r"(?:seed|mnemonic)[^\n:=]{0,40}+[:=]\s?\W?([a-z]{3,8}+(?: [a-z]{3,8}+){11,23}+)"),
+    "seed phrase": (  # twelve short words or more, with none of those that join a sentence
+        "seed mnemonic words wallet phrase",
+        Regex(
+            r"\b((?:(?!(?:the|and|are|for|you|that|with|this|but|not|was|from)\b)"
+            r"[a-z]{3,8}+ ){11,23}[a-z]{3,8}+)\b"
+        ),
     ),
     "app password": (  # Google shows one as four groups of four letters
         "password",
@@ -1078,7 +1092,8 @@ NOT_A_VALUE = Regex(
     r"(?a)\$\{|\$\(|\$[A-Z][A-Z_\d]*_[A-Z_\d]+\Z|\$(?:[A-Z_]+|[a-z_]+)\Z|(?:\w+_)?x{3,}\Z|YOUR_[A-Z_]+\b"
     r"|%\w+%\Z|\{\{|\{\w*\}|[{\[(]+\Z|[{\[]\"|<[\w -]+>\Z"
     r"|\[REDACTED|\W{0,3}\Z|\*+\Z|#[0-9a-fA-F]{3,8};?\Z|\[[A-Z]++\]\W?\Z|`?<(?:your|\||pass)"
-    r"|id=[a-z]|(?i:your[_-][a-z_-]++\Z)|(?:PASSWORD|PASS|TOKEN)\Z"
+    r"|id=[a-z]|%s(?:\\n)?\Z|(?:\w+\.)?[A-Z]{2,}+(?:_[A-Z][A-Z\d]{1,15}+)++[,;.]?\Z"
+    r"|(?i:(?:[a-z]{1,12}[_-]){0,3}?(?:your|dummy|placeholder)(?:[_-][a-z]++)*+\Z)|(?:PASSWORD|PASS|TOKEN)\Z"
     r"|(?i:true|false|yes|no|read|write|unbound|none|null|nil|undefined|str|string|bytes|bool|int|required|optional)\W*\Z"
     r"|(?:include|omit|same-origin|flag|option|argument"
     r"|[~^v]?\d{1,3}(?:\.\d{1,3}){2})[,.;]?\Z"  # a version
@@ -1112,7 +1127,7 @@ MOST_ROWS = 50
 TELLING_WORD = Regex(
     r"(?=[pscktamjhwпктパ密口暗비암トシ鍵キ秘令金토키시認])(?:"
     r"(?P<password>pass(?:w(?:or)?[dt]|phrase|code)|(?:(?<=_)pass|pass(?=_)|pwd?|psk|creds)(?![a-z])"
-    r"|credenti?[ai]\w{1,3}(?!\w| help)|secret|securestring|kennwort|mot de passe|mdp\b"
+    r"|credenti?[ai]\w{1,3}(?!\w| help)|secret|securestring|pass(?=:)|kennwort|mot de passe|mdp\b"
     r"|contrase[ñn]a|clave|senha|hasło|wachtwoord|парол"
     r"|パスワード|パスフレーズ|暗証|認証情報|密[码碼]|口令|비밀번호|비번|암호)"
     r"|(?:auth|access|api)?token|(?:api)?key|(?:pat|jwt|auth|hmac|clé|cle)(?![a-z])|schlüssel|jeton|chave|токен|ключ"
@@ -1154,8 +1169,12 @@ NAME_OF_THING = Regex(
     r"\W?(?:[A-Z\d]{2,7}+(?:[-/][A-Z\d]{2,7}+)++|[a-z]++(?:[-_][a-z]++)++[-_](?:v\d++|20\d\d)"
     r"|[\w.:-]*+[=:][a-z,=.]++|[a-z]*+(?::[\w/-]*+){2,}+)\W?\Z"
 )
-HAS_ADDRESS = Regex(r"\A\W?[a-z]++@[a-z-]++\d?[:/\W]|\A[a-z]++@[a-z-]++\d?\Z|\w:[\w-]++:|/\w*+@v\d")
-WORD_AND_NUMBER = Regex(r"[A-Za-z]{4,}+\d{2,}+\Z")
+# deploy@web2, postgres:17, sudoers.d/90-deploy, tool-v0.27, token_urlsafe(48)
+HAS_ADDRESS = Regex(
+    r"\A\W?[a-z][a-z._-]*+(?:@[a-z-]++\d?(?:\Z|\W)|:[\d.]++\Z|[:/][a-z\d][a-z-]|/\d|\()"
+    r"|\w:[\w-]++:|[@-]v\d++\.\d"
+)
+WORD_AND_NUMBER = Regex(r"[A-Za-z]{4,}+(?:[.-][a-z]{3,}+[.-]|\.)?\d{2,}+(?:\.[a-z]{3,}+)?\Z")
 CODE_PUNCTUATION = Regex(r"[(){}\[\]<>|\\]")
 # An address, a path, a file, a variable, a date, a version or a flag.
 HAS_MEANING = Regex(
@@ -1292,10 +1311,7 @@ def bare_keys(text: str) -> Iterator[Span]:
         named = NAMED_VALUE.match(word)
         key = word[named.end() :] if named else word
         span = found.start() + len(word) - len(key), found.start() + len(word)
-        if is_bare_key(key) and (
-            VENDOR_PREFIX.match(key)
-            or not DIGEST_LABEL.search(text[max(0, span[0] - 20) : span[0]])
-        ):
+        if is_bare_key(key) and (VENDOR_PREFIX.match(key) or not is_labelled(text, *span)):
             yield span
 
 
@@ -1411,9 +1427,11 @@ def is_likely_value(value: str, is_password: bool, is_close: bool) -> bool:
         return True
     if not is_made_up(value, is_password) or NAME_OF_THING.match(value):
         return False
+    if HAS_ADDRESS.search(value) and not MIXED_RUN.search(value):
+        return False
     if is_close:
-        return not HAS_ADDRESS.search(value)
-    is_long = len(value) >= SHORTEST_KEY and not HAS_ADDRESS.search(value)
+        return True
+    is_long = len(value) >= SHORTEST_KEY and is_random(value)
     return bool(WORD_AND_NUMBER.match(value) or PASSWORD_LIKE.match(value)) or is_long
 
 
@@ -1576,6 +1594,7 @@ PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
 UNSTORED_WINDOW = 16 * 1024
 UNSTORED_HINTS = ("pass", "_pw", "secret", "token", "key", "auth", "://")
 SHORTEST_WORD = 5
+SEED_WORDS = 12
 LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
 # In lower case, what stands before a value that is no word of the prose around it.
 SURE_PLACE = Regex(r"""(?:(?:pass|pw)\w*+(?:\W{1,4}| is:? \W?)|\w=["']?|://\S++| -p ?)\Z""")
@@ -1705,6 +1724,8 @@ def learn_value(found: str, named_by: str = "", only_lasting: bool = False) -> N
     if len(parts := VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
         for part in filter(DISTINCTIVE.match, parts):
             learn_value(part, only_lasting=True)
+    elif len(words := value.split()) > SEED_WORDS:  # the words that followed it may be taken in
+        learn_value(" ".join(words[:SEED_WORDS]), only_lasting=True)
     if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
         return
     is_code = CODE_VALUE.match(value) or CAMEL_CASE.match(value) or VARIABLE_NAME.match(value)
@@ -1740,13 +1761,12 @@ def learn_private(block: str) -> None:
     whole = block.strip(VALUE_EDGES)
     KNOWN.add(whole, is_lasting=len(whole) > SHORTEST_WORD, is_word=not DISTINCTIVE.match(whole))
     words = [word.strip(VALUE_EDGES) for word in PRIVATE_PART.findall(whole)]
+    is_short = len(words) <= LONGEST_REMARK
     for word in words[:MOST_LEARNED_AT_ONCE]:
-        is_rare = (
-            len(words) <= LONGEST_REMARK and len(word) > SHORTEST_WORD and word not in STAND_INS
-        )
+        is_rare = is_short and len(word) > SHORTEST_WORD and word not in STAND_INS
         if DISTINCTIVE.match(word) and not CODE_VALUE.match(word):
             KNOWN.add(word, is_lasting=True, is_word=True)
-        elif is_rare or DIGIT.search(word) or (word.istitle() and word != words[0]):
+        elif is_rare or DIGIT.search(word) or (word.istitle() and (is_short or word != words[0])):
             KNOWN.add(word, is_lasting=False, is_word=True)
     for line in whole.splitlines()[:MOST_LEARNED_AT_ONCE]:
         if line != whole and len(line.split()) > 2:
@@ -1773,20 +1793,25 @@ LONG_STRING = Regex(r"(?a)(?<![\w+-])(?=[A-Za-z_+-]*+\d|[A-Za-z]{20})[\w+-]{16,}
 UUID = Regex(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 LONG_HEXADECIMAL = Regex(r"(?i)(?<![a-z\d])(?=\d*+[a-f])(?=[a-f]*+\d)[\da-f]{20,}+(?![a-z])")
 
-CLOUD_ID = Regex(r"[a-z]{1,8}+-[\da-f]{17}\Z")  # i-047cc4733a86d85fa
+# i-047cc4733a86d85fa, dpl_WieigFq8mSTJy14BtKWj: an API says so what kind of thing an id is for.
+TYPED_ID = Regex(
+    r"(?!.*(?i:key|tok|sec|api|live|pat_|sk[_-]|auth))(?:[a-z]{1,12}+[_-]){1,2}+[^\W_]{1,28}+\Z"
+)
 SHORT_FLAG = Regex(r" -[tkpP] \Z")
+PASSWORD_SIGN = Regex(r"[!@#$%^&*]")  # which no id has
 DIGIT = Regex(r"\d")
 NAME_JOINT = Regex(r"[_./:\\-]+")
 # Not a size or a standard's number, as names have.
 OWN_NUMBER = r"(?!(?:16|32|64|128|192|256|384|512|1024|2048|4096|8601|25519|0\d)(?!\d))\d{2,8}+"
-# Lantern@2005, Sunset7232, coralPlum80, Marble22garden, and `-P garden27`
+# Lantern@2005, Sunset7232, coralPlum80, Marble22garden, violetdragon5, and `-P garden27`
 PASSWORD_LIKE = Regex(
-    r"(?a)(?<![\w/.@#$%^&!+-])(?=[A-Za-z!@#$%^&*._-]{0,40}+\d)(?:"
-    r"(?![a-z][\w.-]*+[@#][\w.-]++(?![!@#$%^&*])|[\w.-]++@[\w-]++\.|\w*+%[0-9A-F]{2}\w*+%)"
-    r"(?=[\w.-]*+[!@#$%^&]|[A-Z]\w*+\*(?!\*))(?=\W?[A-Za-z][a-z]{2})"
+    r"(?a)(?:(?<![\w/.@#$%^&!+-])|(?<=\W-p)(?=[A-Z]))(?=[A-Za-z!@#$%^&*._-]{0,40}+\d)(?:"
+    r"(?![a-z][\w.-]*+(?:@[\w.-]++|#\d{1,3}+)(?![\d!@#$%^&*])|[\w.-]++@[\w-]++\.|\w*+%[0-9A-F]{2}\w*+%)"
+    r"(?=[\w.-]*+[!@#$%^&]|[A-Z]\w*+\*(?!\*))(?=\W?[A-Za-z][a-z]{2}|(?=\S*[a-z][A-Z])\S{16})"
     r"[\w!@#$%^&*-]{7,40}(?<!\*\*)(?<!\*(?=\*))"
-    rf"|(?=[\w.]{{8}})(?:[A-Z][a-z]{{2,}}+|[a-z]{{3,}}+(?=[A-Z]|\d{{4}}|\d\d[a-z]{{4}}))"
-    rf"(?:[._]?[A-Z][a-z]{{2,}}+)?_?{OWN_NUMBER}(?:[A-Za-z][a-z]{{3,}}+)?"
+    r"|(?=[\w.]{8})(?:[A-Z][a-z]{2,}+|(?!python)[a-z]{3,}+(?=[A-Z]|\d{4}|(?<=\w{6})\d{3}|\d\d[a-z]{4}))"
+    rf"(?:[._]?[A-Z][a-z]{{2,}}+){{0,2}}+_?{OWN_NUMBER}(?:[A-Za-z][a-z]{{3,}}+)?"
+    rf"|(?![a-f]++\d)[A-Za-z][a-z]{{9,}}+(?:{OWN_NUMBER}|[4-9])"
     rf"|(?<= -[A-Za-z] )[a-z]{{5,}}+{OWN_NUMBER}"
     r")(?![\w(\[{/-]|\.\w|=)"
 )
@@ -1796,7 +1821,8 @@ def doubtful_spans(text: str) -> list[Span]:
     """A label vouches for a string wherever else it stands in the text."""
     drawn = [found for found in LONG_STRING.finditer(text) if looks_drawn(text, found)]
     found = [*drawn, *PASSWORD_LIKE.finditer(text)] if DIGIT.search(text) else drawn
-    labelled = {each[0] for each in found if is_labelled(text, *each.span())}
+    names = (each for each in found if not PASSWORD_SIGN.search(each[0]))
+    labelled = {name[0] for name in names if is_labelled(text, *name.span())}
     return [each.span() for each in found if each[0] not in labelled]
 
 
@@ -1810,7 +1836,7 @@ def looks_drawn(text: str, found: Match[str]) -> bool:
     parts = NAME_JOINT.split(word)
     in_words = sum(len(part) for part in parts if part.isalpha() and part.islower())
     is_mixed = any(len(part) >= 10 and not part.isdigit() and is_random(part) for part in parts)
-    return is_mixed and 3 * in_words <= len(word) and is_random(word) and not CLOUD_ID.match(word)
+    return is_mixed and 3 * in_words <= len(word) and is_random(word) and not TYPED_ID.match(word)
 
 
 def without_doubtful(text: str) -> str:
@@ -14653,11 +14679,12 @@ REQUEST_FORMS = (
             rf"{LEAD}(?:(?:[^:]+?(?:,? and|,? but|;) )?{HENCEFORTH}[,:]? (?:please )?"
             r"(?!(?:we|I|it|this)(?: will|'ll| may| might| could| would))"
             r"|(?:an? )?(?:(?:new|standing|project|team) )?rule: |standing instruction: "
+            rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?<!memory)(?::| that) "
             r"|(?=今後[はも、]|これからは|[以今][后後][都请請不别別一只要，]|[从從][现現]在))(?P<text>.{4,})"
         ),
     ),
     ("rule", lazy_pattern(rf"{LEAD}(?P<text>[^:]{{8,}}?),? from now on[.!]?\Z")),
-    # "Remember that staging is read-only", "Add to CLAUDE.md that we use pnpm"
+    # "Remember that staging is read-only", "Save to memory: the port is 5433"
     (
         "memory",
         lazy_pattern(
@@ -14704,7 +14731,7 @@ def wish_in(sentence: str, following: str) -> Wish | None:
     if is_for_now or len(sentence) > LONGEST_LESSON or ERASED in sentence:
         return None
     if KEEP_THAT.match(following) and not is_question(sentence):
-        return Wish(sentence, f"{sentence} {following}", "memory")
+        return Wish(sentence, f"{sentence} {following}", "rule" if ".md" in following else "memory")
     for form, pattern in () if KEEP_THAT.match(sentence) else REQUEST_FORMS:
         found = pattern.match(sentence)
         is_asking = is_question(sentence) and " you remember" not in sentence[:20]
@@ -19067,7 +19094,7 @@ class Doctor:
         """A prompt and a session start through the program that hooks call, in a scratch store."""
         with tempfile.TemporaryDirectory(prefix="ai-memory-doctor-") as folder:
             scratch = ScratchStore(Path(folder))
-            word = new_id()
+            word = new_id()[:8]
             hook = [
                 *self.runtime.command()[:-1],
                 plain_path(scratch.store.folder),
@@ -20357,6 +20384,9 @@ class Operations:
         name_project(self.scope)
         stated = kind if as_rule is None else memory.type
         memory = add_memory(self.store, self.scope.id, memory, self.caller is None, kind=stated)
+        if pin and self.caller is not None:
+            notice = f"an agent pinned '{one_line(text, 100)}' (`forget {memory.id}` drops it)"
+            leave_notice(self.store, self.scope.id, notice)
         self.reindex()
         return memory
 
@@ -20437,7 +20467,9 @@ class Operations:
 
     def forget(self, wanted: str) -> Memory:
         memory = find_memory(self.wiki, self.scope, wanted)
-        if self.caller is not None and (memory.rule or (memory.project == GLOBAL and self.wall)):
+        if self.caller is not None and (
+            memory.stands() or (memory.project == GLOBAL and self.wall)
+        ):
             self.leave_to_user(("forget", memory))
         self.archive_memory(memory)
         return memory
@@ -23777,7 +23809,10 @@ def project_for(store: Store, options: Options, creates: bool = False) -> Operat
     name = (
         GLOBAL if vars(options).get("is_global") else qualified(options.workspace, options.project)
     )
-    return Operations.on(Wiki(store), name, os.getcwd(), creates, agent_at_the_shell())
+    project = Operations.on(Wiki(store), name, os.getcwd(), creates, agent_at_the_shell())
+    if project.caller and not store.is_on("mcp", "all_projects"):
+        project.wall = find_scope(store, cwd=os.getcwd())
+    return project
 
 
 @as_command(
