@@ -118,6 +118,13 @@ class AgentSession:
     def send(self, event, **fields):
         return self.world.hook(event, self.agent, self.fields | fields, self.env)
 
+    def notice(self, event, **fields):
+        """The line that a hook puts on the person's screen."""
+        words = ("hook", "--event", event, "--agent", self.agent)
+        stdin, program = json.dumps(self.fields | fields).encode(), self.world.hook_program
+        done = self.world.run(*words, stdin=stdin, env=self.env, program=program)
+        return json.loads(done.stdout).get("systemMessage", "")
+
     def start(self, source="startup"):
         return self.send("session-start", source=source)
 
@@ -191,3 +198,11 @@ def assert_in_order(text, *parts):
 def snapshot(folder):
     """Everything below a folder, to compare before and after."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def traces(folder, word):
+    """The files below a folder that have a word in their name or bytes, in either case."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    named = {path.relative_to(folder).as_posix(): path for path in files}
+    wanted = word.lower().encode()
+    return [n for n, path in named.items() if wanted in (n.encode() + path.read_bytes()).lower()]

@@ -83,7 +83,8 @@ def test_a_restore_needs_force_keeps_what_it_replaces_and_starts_new_logs(world,
         assert "stop it" in run(world, "restore", "-i", archive, "--force", check=False).stderr
     run(world, "restore", "--from", archive, "--force")
     [kept] = world.data.glob("backups/replaced-*")
-    assert stored(world.data) == then and stored(kept) == later
+    marks = {name: data for name, data in later.items() if name.startswith("journal/.private/")}
+    assert marks and stored(world.data) == then | marks and stored(kept) == later
     assert [(world.data / name).read_text() for name in RUST_FILES] == ["theirs"] * 3
     [state] = world.data.glob("local/sessions/*.json")
     assert muted.fields["session_id"] in state.name
@@ -171,7 +172,7 @@ def test_a_backup_never_overwrites_the_store_and_over_mcp_stays_in_its_folder(wo
 
 
 def test_a_restore_does_not_bring_purged_text_back(world, archive):
-    run(world, "forget", "--purge", "--text", "Amounts are pennies")
+    run(world, "forget", "--purge", "--confirm", "--text", "Amounts are pennies")
     run(world, "restore", "-i", archive, "--force")
     run(world, "memory", "store", "money", "Amounts are pennies")
     assert "pages" in str(stored(world.data)) and b"are pennies" not in b"".join(

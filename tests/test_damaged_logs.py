@@ -170,7 +170,7 @@ def append(world, log, entries):
 @pytest.fixture
 def shop(world):
     """A store with a log of each kind, and a pending handoff."""
-    world.run("forget", "--purge", "--text", "zanzibar acquisition")
+    world.run("forget", "--purge", "--confirm", "--text", "zanzibar acquisition")
     say(world, GOAL)
     remember(world, RULE)
     world.run("memory", "store", "style", "REST")
@@ -286,7 +286,7 @@ def test_the_server_answers_and_goes_on_with_its_slow_work(ruined):
 def test_purges_reach_the_lines_that_readers_skip(shop):
     for log in ENTRIES:
         append(shop, log, damaged(log))
-    shop.run("forget", "--purge", "--text", STRAY)
+    shop.run("forget", "--purge", "--confirm", "--text", STRAY)
     assert traces(shop, "marmalade") == []
     shop.run("purge-project", "--confirm")
     assert [*shop.data.glob("journal/shop-*")] == []

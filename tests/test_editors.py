@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import WINDOWS, assert_in_order
+from harness import WINDOWS, assert_in_order, task_in
 
 EARLIER = "Rename the otter module."
 TASK = "Round the cart total to whole cents"
@@ -118,7 +118,8 @@ def test_antigravity_without_a_workspace_makes_no_project_of_its_settings_folder
 def test_vs_codes_hooks_are_a_file_of_their_own(world):
     manage(world, "install-hooks", "vscode")
     hooks = json.loads((world.home / VSCODE_FILE).read_bytes())["hooks"]
-    assert sorted(hooks) == ["PostToolUse", "SessionStart", "Stop", "UserPromptSubmit"]
+    usual = {"PostToolUse", "SessionStart", "Stop", "UserPromptSubmit"}
+    assert hooks.keys() == usual | {"SubagentStart", "SubagentStop"}
     assert sorted(hooks["Stop"][0]) == ["command", "timeout", "type"]
     agents = {agent["agent"]: agent for agent in world.json("status")["agents"]}
     assert agents["vscode"]["hooks_installed"] and not agents["copilot-cli"]["present"]
@@ -154,3 +155,42 @@ def test_copilot_cli_runs_vs_codes_hooks_and_takes_no_task_unseen(world, has_own
     payload = {"session_id": "one", "source": "new"}
     reply = send(world, "vscode", "SessionStart", payload, env={"COPILOT_CLI": "1"})
     assert reply == {} if has_own_hooks else EARLIER in reply["additionalContext"]
+
+
+BRIEF = "Never modify any files."
+
+
+def assert_only_the_task_is_the_users(world):
+    world.run("maintain")
+    assert world.json("memories") == []
+    assert [entry["title"] for entry in world.json("sessions")] == [TASK]
+    assert f"User:\n> {TASK}" in task_in(told := world.handoff()) and "> Never" not in told
+
+
+@pytest.mark.parametrize("subagents", [1, 3])
+def test_in_vs_code_neither_a_brief_nor_a_terminals_notice_is_the_users(world, subagents):
+    session = world.session("vscode")
+    session.prompt(TASK)
+    for number in range(subagents):
+        session.send("SubagentStart", agent_id=f"a{number}", agent_type="Explore")
+    for number in range(subagents):
+        session.prompt(BRIEF + " Never run tests." * number)
+        session.send("SubagentStop", agent_id=f"a{number}")
+    session.prompt("[Terminal 4f2 notification: command completed.]\nNever mind the warnings.")
+    session.reply(ANSWER)
+    assert_only_the_task_is_the_users(world)
+    session.prompt("From now on, round half up.")
+    session.end()
+    world.run("maintain")
+    assert len(world.json("memories")) == 1
+
+
+def test_antigravitys_children_and_theirs_are_known_by_their_parents_lists(world):
+    brain, agy = world.home / ".gemini" / "antigravity-cli" / "brain", Antigravity(world)
+    agy.send("PreInvocation", lastUserInput=TASK)
+    for parent, child in (("one", "two"), ("two", "three")):
+        (listed := brain / parent / ".system_generated" / "subagents").mkdir(parents=True)
+        (listed / f"{child}.json").write_text("{}")
+        assert agy.send("PreInvocation", conversationId=child, lastUserInput=BRIEF) == {}
+        agy.send("Stop", conversationId=child, terminationReason="NO_TOOL_CALL", fullyIdle=True)
+    assert_only_the_task_is_the_users(world)

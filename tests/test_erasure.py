@@ -48,7 +48,10 @@ def test_a_purged_memory_leaves_no_byte_and_the_rest_stays(world, prompt, words)
     world.run("session", "end", session.fields["session_id"], "--export-metrics")
     [memory] = memories(world)
     world.run("forget", memory["id"])
-    assert "agents' own transcripts" in world.run("forget", "--purge", memory["id"]).stdout
+    assert (
+        "agents' own transcripts"
+        in world.run("forget", "--purge", "--confirm", memory["id"]).stdout
+    )
     assert traces(world, *words) == []
     assert world.json("search", "cart total") and world.json("lint") == []
     assert "Fix the cart total" in world.run("handoff", memory["source_session"]).stdout
@@ -59,7 +62,7 @@ def test_no_transcript_import_page_or_copy_brings_purged_text_back(world):
     remember(world, RULE)
     say(world, f"Note: {RULE}")
     shutil.copytree(world.data / "journal", world.folder / "copy")
-    world.run("forget", "--purge", "zanzibar")
+    world.run("forget", "--purge", "--confirm", "zanzibar")
     world.session(transcript_path=str(path)).reply("Done.")
     world.run("import", "sessions")
     world.run("write-page", "--path", "a.md", "--body", f"We heard that {RULE}")
@@ -75,8 +78,8 @@ def test_no_transcript_import_page_or_copy_brings_purged_text_back(world):
 def test_any_words_can_be_purged_but_only_on_purpose(world):
     say(world, "Log in as admin with correct horse battery staple and fix the cart")
     assert "--text" in world.run("forget", "--purge", "correct horse", check=False).stderr
-    assert "8 letters" in world.run("forget", "--purge", "--text", "and", check=False).stderr
-    world.run("forget", "--purge", "--text", "correct horse battery staple")
+    assert "6 letters" in world.run("forget", "--purge", "--text", "and", check=False).stderr
+    world.run("forget", "--purge", "--confirm", "--text", "correct horse battery staple")
     assert traces(world, "horse") == []
     assert world.texts("prompt") == ["Log in as admin with (erased) and fix the cart"]
 
@@ -106,7 +109,7 @@ def test_a_few_words_that_another_memory_shares_are_purged_only_as_text(world):
     refusal = world.run("forget", "--purge", short["id"], check=False)
     assert refusal.returncode == 1 and other in refusal.stderr
     assert texts(world) == [other, "Use Postgres"]
-    world.run("forget", "--purge", "--text", "Use Postgres")
+    world.run("forget", "--purge", "--confirm", "--text", "Use Postgres")
     assert texts(world) == ["Never (erased) triggers for billing"]
 
 
@@ -129,7 +132,7 @@ def test_only_the_words_leave_a_file_that_a_person_wrote(world, encoding):
     files = (folder / "team.md", folder.parent / "rota.txt")
     for file in files:
         file.write_bytes("Zebulon Quartz is on call.\r\nCI is Buildkite.".encode(encoding))
-    world.run("forget", "--purge", "--text", "Zebulon Quartz")
+    world.run("forget", "--purge", "--confirm", "--text", "Zebulon Quartz")
     left = {file.read_bytes().decode(encoding) for file in files}
     assert left == {"(erased) is on call.\r\nCI is Buildkite."}
 
@@ -151,7 +154,7 @@ def purged(world):
     """A project with a page and a session, in which PHRASE may not be stored again."""
     say(world, "Fix the cart")
     world.run("write-page", "--path", "notes.md", "--body", "Amounts are pennies.")
-    world.run("forget", "--purge", "--text", PHRASE)
+    world.run("forget", "--purge", "--confirm", "--text", PHRASE)
     return world
 
 
@@ -286,7 +289,7 @@ def test_purging_a_word_that_the_format_uses_too_erases_only_what_was_said(world
     say(world, f"Explain {', '.join(words.split())}.", cwd=blog)
     before = structure_of(world)
     for word in words.split():
-        world.run("forget", "--purge", "--text", word)
+        world.run("forget", "--purge", "--confirm", "--text", word)
     after = structure_of(world)
     assert [name for name in before if after[name] != before[name]] == []
     erased = ", ".join("(erased)" for _ in words.split())
@@ -297,6 +300,6 @@ def test_the_words_of_a_person_leave_front_matter_under_any_key(world):
     matter = f"status: {PHRASE}\nkind: {PHRASE}\ntags: [{PHRASE}]\n{PHRASE}: soon  # {PHRASE}\n"
     folder = page_of(world, remember(world, "A seed.")).parent
     (folder / "deal.md").write_bytes(f"---\n{matter}pinned: true\n---\nOtters.\n".encode())
-    world.run("forget", "--purge", "--text", PHRASE)
+    world.run("forget", "--purge", "--confirm", "--text", PHRASE)
     assert traces(world, "zanzibar") == []
     assert world.json("read-page", "--path", "memories/deal.md")["pinned"]

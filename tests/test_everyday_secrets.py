@@ -81,7 +81,7 @@ def test_redact_cleans_what_an_older_redactor_let_through_and_a_dry_run_changes_
     told = world.run("redact", "--dry-run").stdout
     assert memory.name in told and "ledger.jsonl" in told and VALUE not in told
     assert snapshot(world.data) == before
-    world.run("redact")
+    world.run("redact", "--confirm")
     assert VALUE[:8].lower().encode() not in world.stored_bytes().lower()
     assert world.json("redact", "--dry-run")["files"] == {}
     handoff = world.handoff()

@@ -156,7 +156,7 @@ def test_commands_name_a_store_that_they_may_not_write(used):
 
 
 def test_a_torn_line_in_any_log_costs_only_itself(used):
-    used.run("forget", "--purge", "--text", "the zanzibar acquisition")
+    used.run("forget", "--purge", "--confirm", "--text", "the zanzibar acquisition")
     logs = [*used.data.glob("journal/**/*.jsonl")]
     assert {log.stem for log in logs} > {"ledger", "wiki", "memory", "values"}
     for log in logs:

@@ -291,14 +291,13 @@ def test_a_prompt_is_kept_unchanged(world, text):
     assert world.texts("prompt") == [text]
 
 
-@pytest.mark.parametrize(
-    "text", ["語" * 6000, "直して " + "語" * 60_000], ids=["long", "very long"]
-)
-def test_a_longer_prompt_is_cut_between_characters_at_16_kib(world, text):
-    world.session().prompt(text)
-    [kept] = world.texts("prompt")
-    assert 16_000 < len(kept.encode()) <= 16 * 1024
-    assert text.startswith(kept.rstrip(" …"))
+def test_a_prompt_is_whole_up_to_512_kib_and_past_that_is_cut_between_characters(world):
+    for letters in (174_000, 200_000):
+        world.session().prompt("直して " + "語" * letters)
+    cut, whole = sorted(world.texts("prompt"), key=lambda text: "too many" not in text)
+    assert whole == "直して " + "語" * 174_000
+    assert 500 * 1024 < len(cut.encode()) <= 512 * 1024
+    assert whole.startswith(cut.partition("\n")[0].rstrip(" …"))
 
 
 def test_a_command_keeps_its_outcome_and_telling_lines_only(world):

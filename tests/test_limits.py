@@ -61,7 +61,7 @@ def test_the_manual_gives_the_limits_that_the_code_has():
     rows = (ROOT / "docs" / "reference" / "limits.md").read_text("utf-8")
     limits = {
         "Hook payload": f"{m.PAYLOAD_BYTES // MIB} MiB",
-        "Prompt, reply or summary": f"{m.PROMPT_BYTES // KIB} KiB",
+        "Prompt, reply or summary": f"{m.SPEECH_BYTES // KIB} KiB",
         "Command": f"{m.COMMAND_BYTES:,} bytes",
         "Transcript line": f"{m.LONGEST_LINE // MIB} MiB",
         "Page": f"{(m.PAGE_BYTES - m.FRONT_MATTER_CHARACTERS) // KIB:,} KiB",
@@ -121,12 +121,13 @@ def test_a_transcript_line_that_is_too_long_or_too_deep_costs_only_itself(world)
         return f'{start}, "more": {more}, "message": {{"content": {block}}}}}\n'.encode()
 
     log.prompt(GOAL)
-    log.append(padded(line("At the limit."), 8 * MIB) + padded(line("Over it."), 9 * MIB))
+    log.append(padded(line("At the limit."), 8 * MIB) + padded(line("With an image."), 9 * MIB))
+    log.append(padded(line("Over it."), 9 * MIB).replace(b"xxx", b"xx "))
     log.append(line("Deep.", nested(200)) + line("Too deep.", nested(100_000)))
     log.append(b"".join(line("", content=nested(depth, "%s")) for depth in range(300, 1000, 50)))
     log.prompt("The last.")
     world.run("import", "sessions")
-    assert world.texts("prompt") == [GOAL, "At the limit.", "Deep.", "The last."]
+    assert world.texts("prompt") == [GOAL, "At the limit.", "With an image.", "Deep.", "The last."]
 
 
 def test_a_transcript_that_is_one_document_is_read_until_the_deadline_and_then_on(world):

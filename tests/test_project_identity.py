@@ -117,7 +117,7 @@ def test_a_project_of_format_1_keeps_its_id_and_is_followed_to_a_new_remote(worl
         3
     ]
     git(world, world.project, "remote", "set-url", "origin", "git@example.org:new/store.git")
-    assert len(world.json("sessions")) == 3 and RULE in texts(world)
+    assert len(world.json("sessions")) == 3 and "The runtime is Node 20." in texts(world)
 
 
 def test_a_format_1_id_from_a_spelling_that_is_now_unified_is_followed(world):
@@ -132,7 +132,7 @@ def test_a_format_1_id_from_a_spelling_that_is_now_unified_is_followed(world):
     assert len(world.json("sessions")) == 2
     leave(world, OAUTH)
     world.project = world.repository("second", "https://example.com/acme/webshop")
-    assert len(world.json("sessions")) == 3 and RULE in texts(world)
+    assert len(world.json("sessions")) == 3 and "The runtime is Node 20." in texts(world)
 
 
 def test_two_projects_can_be_merged_renamed_and_parted_again(world):

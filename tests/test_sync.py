@@ -324,7 +324,7 @@ def test_a_purged_text_stays_purged_though_the_other_machine_repeated_it(desktop
     desktop.work(f"Fix the cart, where {text}.")
     desktop.write("note", f"Know that {text}.")
     hand_on(desktop, laptop)
-    desktop.run("forget", "--purge", "--text", text)
+    desktop.run("forget", "--purge", "--confirm", "--text", text)
     laptop.work(f"Again, {text}. Now fix the tax.")
     laptop.write("note", f"We know that {text}, and the ocelot.")
     laptop.sync()

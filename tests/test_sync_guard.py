@@ -64,7 +64,7 @@ def test_a_confirmed_deletion_asks_the_other_side_too_and_is_archived_there(mach
 
 def test_a_purge_of_some_words_does_not_lift_the_guard(machines):
     desktop, _ = machines
-    desktop.run("forget", "--purge", "--text", "zanzibar acquisition")
+    desktop.run("forget", "--purge", "--confirm", "--text", "zanzibar acquisition")
     (desktop.data / "pages").rename(desktop.folder / "moved")
     assert "--restore" in desktop.run("sync", check=False).stderr
 

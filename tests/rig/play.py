@@ -4,7 +4,7 @@ The CLI gets a network namespace with only loopback, a clean environment and a d
 commands in the steps really run, so `home` and `cwd` must be scratch folders. A job has
 - `agent`, `home`, `cwd`, and `log`, the file for the requests to the model;
 - `prompt` and `steps` (see mock_model.py);
-- optionally `env`, and `launcher`, words to put before the CLI's command;
+- optionally `env`, `launcher` and `flags`, words to put before and after the CLI's command;
 - for Codex, optionally `app_server`: list the hooks, or play the prompt and run the command `then`.
 """
 
@@ -143,7 +143,7 @@ def play(job, server):
     argv, variables = CLIENTS[job["agent"]](server.url, job["prompt"])
     # These don't wait for a tool's hook, and no real model answers before that has started.
     server.pause = 0.7 if job["agent"] in ("kimi-code", "open-code") else 0
-    with started(job, argv, variables, stdin=subprocess.DEVNULL) as cli:
+    with started(job, [*argv, *job.get("flags", ())], variables, stdin=subprocess.DEVNULL) as cli:
         while cli.poll() is None:
             if server.signal:  # to the whole process group, as a closing terminal would
                 os.killpg(cli.pid, signal.Signals[server.signal])
