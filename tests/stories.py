@@ -66,5 +66,6 @@ def as_the_users(text):
 
 
 def rules_learned(world):
+    """Kept or only suggested, since either puts words in the user's mouth."""
     world.run("maintain")
-    return sorted(memory["text"] for memory in world.json("memories"))
+    return sorted(each["text"] for each in (*world.json("memories"), *world.json("suggestions")))

@@ -19,6 +19,7 @@ PASSWORD = "Zq7" + "hunter"
 # Every secret below holds one of these. The hexadecimal one is too long to turn up in a random id.
 MARKS = ("Zq7", "ZQ7", "9f3c7a1e", "Kv9Jm4", "plumtree", "qplm tree")
 LIMIT = 16 * 1024
+UNKNOWN_COMMIT = "4be1d0c2a97f35e6b8d41c07f92a6e53d8b0c714"
 
 TOKENS = {
     "sk-": "ant-api03-" + MIXED,
@@ -93,6 +94,9 @@ CONTEXTS = {
 }
 # These are known by where their line begins or ends, so no test puts words beside them.
 WHOLE_LINES = {
+    "phrase": "the passphrase is plumtree harbour lantern otter",
+    "code": "the recovery code is zq7k4-a3fd1",
+    "seed phrase": "wallet: plumtree otter lamp river stone cloud maple tiger piano lemon fox oak",
     "app password": "the app password is qplm tree xbar wour",
     "pgpass": f"db.example:5432:shop:app:{PASSWORD}",
     "own password": "my password is plumtreeharbour",
@@ -170,7 +174,7 @@ FORMS = [
     "log in with ann@example.com / plumtree165",
 ]
 ORDINARY = [
-    "The key change came in with 4be1d0c2a97f35e6b8d41c07f92a6e53d8b0c714, I think.",
+    f"The key change came in with {UNKNOWN_COMMIT}, I think.",
     "Write to ann@example.com / bob@example.com, and let the user then pass arguments.",
     'Always call fetch with credentials: "include". Never upgrade "next-auth": "4.24.5".',
     "const token = response.data.accessToken;",
@@ -345,9 +349,12 @@ def test_random_secrets_in_random_surroundings_go_and_a_second_pass_changes_noth
 
 
 def test_the_frozen_program_redacts_exactly_as_the_module_does(world):
-    text = "\n".join(ORDINARY + SECRETS)
-    world.session().prompt(text)
-    assert world.texts("prompt") == [scrub(text, LIMIT)]
+    """But for a hash that no commit there has. The secrets come last, as they are remembered."""
+    session, texts = world.session(), ["\n".join(ORDINARY), "\n".join(SECRETS)]
+    for text in texts:
+        session.prompt(text)
+    kept = [scrub(text, LIMIT).replace(UNKNOWN_COMMIT, "[REDACTED]") for text in texts]
+    assert "\n".join(world.texts("prompt")).split("\n") == "\n".join(kept).split("\n")
 
 
 def test_no_secret_in_a_prompt_or_a_reply_reaches_the_disk(world):

@@ -11,7 +11,7 @@ from transcript_builders import Claude, Codex, Gemini
 
 KEPT_RULE = "Never use floats for money."
 FIRST = f"Fix the rounding of the cart total. {KEPT_RULE}"
-DEAD = "Rewrite the whole cart in Rust. Never use Python for new code."
+DEAD = "Rewrite the whole cart in Rust. From now on, never use Python for new code."
 NEXT = "Add a test for the rounding of refunds instead."
 DEAD_REPLY = "The crate is called zebracorn."
 

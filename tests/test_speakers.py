@@ -414,10 +414,16 @@ def test_a_paste_is_part_of_a_request_but_lays_down_and_teaches_nothing(world):
 
 
 def test_a_paste_that_qwen_code_expands_teaches_nothing(world):
-    session = begun(world.session("qwen-code"))
+    session = begun(world.session("qwen-code", submitted_prompt=f"{GOAL} {OWN_RULE}"))
     typed = "Explain this.\n[Pasted Content 21 chars]"
     session.send("user-prompt-submit", prompt=f"Explain this.\n{BAN}", submitted_prompt=typed)
     assert BAN in task_in(world.handoff()) and rules_learned(world) == [OWN_RULE]
+
+
+def test_nor_does_a_prompt_that_qwen_code_does_not_call_typed(world):
+    world.session("qwen-code").prompt(BAN)
+    world.session("qwen-code", submitted_prompt=OWN_RULE).prompt(OWN_RULE)
+    assert rules_learned(world) == [OWN_RULE]
 
 
 @pytest.mark.parametrize("prefix", ["", "index.js:88 "], ids=["bare", "with its place"])

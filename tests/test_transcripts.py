@@ -272,14 +272,13 @@ def test_only_edits_that_succeeded_in_the_project_are_listed(world, claude):
     assert not any(name in files for name in ("failed.py", "rejected.py", "scheme.md"))
 
 
-def test_images_and_huge_pastes_are_not_stored_whole(world, claude):
+def test_images_are_not_stored_and_a_long_paste_is_stored_once(world, claude):
     image = {"type": "image", "source": {"type": "base64", "data": "QUJD" * 100_000}}
     claude.prompt([image, {"type": "text", "text": RULE}])
     claude.result(claude.call("Read", file_path="shot.png"), [image])
-    claude.prompt("Why is this slow? " + '{"time":12},' * 4000)
-    prompts = said(claude, "prompt")
-    assert prompts[1] == RULE and prompts[2].startswith("Why is this slow?")
-    assert len(world.stored_bytes()) < 25_000
+    claude.prompt(paste := "Why is this slow? " + '{"time":12},' * 4000)
+    assert said(claude, "prompt")[1:] == [RULE, paste]
+    assert len(world.stored_bytes()) < len(paste) + 20_000
 
 
 # Codex
