@@ -22,7 +22,7 @@ AS_INSTALLED = """folder => {
 def work(world: World) -> None:
     claude = world.session("claude-code")
     claude.start()
-    claude.prompt("The cart total ignores quantity. Never use floats for money.")
+    claude.prompt("The cart total ignores quantity. From now on, never use floats for money.")
     claude.edit("src/cart.py")
     claude.shell("pytest -q", "FAILED tests/test_cart.py::test_discount\n1 failed", status=1)
     claude.reply("`total()` now multiplies by quantity. The discount test still fails.")

@@ -371,7 +371,7 @@ def purging(chance, folder):
         for name in ("hooks", *chance.choices(ways_in, k=4), "keep_copies"):
             getattr(routes, name)()
         assert routes.holders()
-        assert routes.command("forget", "--purge", "--text", routes.phrase) == 0
+        assert routes.command("forget", "--purge", "--text", routes.phrase, "--confirm") == 0
         for name in (*chance.sample(ways_in + 2 * ways_back, 5), "maintain"):
             getattr(routes, name)()
             assert not routes.holders(), f"after {name}"

@@ -21,6 +21,29 @@ def texts(world, *flags):
     return sorted(memory["text"] for memory in memories(world, *flags))
 
 
+def rules(world, *flags):
+    return sorted(memory["text"] for memory in memories(world, *flags) if memory["rule"])
+
+
+def suggested(world, **options):
+    """By their texts."""
+    return {found["text"]: found for found in world.json("suggestions", **options)}
+
+
+def rules_told(told):
+    """What a hook gave as the user's own instructions."""
+    block = re.search(r"(?s)<!-- ai-memory:user-rules:start -->(.*?)<!-- ai-memory:", told)
+    return re.findall(r"(?m)^- (.*)", block[1]) if block else []
+
+
+def on_screen(world, **options):
+    """The line that the person sees as a new session starts."""
+    payload = json.dumps(world.session(**options).fields | {"source": "startup"}).encode()
+    hook = ("hook", "--event", "session-start", "--agent", "claude-code")
+    done = world.run(*hook, stdin=payload, program=world.hook_program)
+    return json.loads(done.stdout).get("systemMessage", "")
+
+
 def page_of(world, memory):
     return world.data / "pages" / memory["project"] / memory["path"]
 
@@ -63,17 +86,24 @@ def worked(world, *turns, branch="main", **ago):
     return session
 
 
+def results(world, *calls, **options):
+    """What one server answers to each tool's name and arguments: its reply, or why it refused."""
+    request = {"jsonrpc": "2.0", "method": "tools/call"}
+    named = ((n if n == "context_restore" else f"memory_{n}", given) for n, given in calls)
+    lines = (
+        json.dumps(request | {"id": number, "params": {"name": name, "arguments": given}})
+        for number, (name, given) in enumerate(named, 1)
+    )
+    printed = world.run("mcp", stdin="\n".join(lines).encode(), **options).stdout
+    answers = [json.loads(line)["result"] for line in printed.rstrip("\n").split("\n")]
+    return [(str if a["isError"] else json.loads)(a["content"][0]["text"]) for a in answers]
+
+
 def tools(world, name, *calls):
     """One tool's replies to several sets of arguments, from one process."""
-    request = {"jsonrpc": "2.0", "method": "tools/call"}
-    lines = (
-        json.dumps(request | {"id": n, "params": {"name": f"memory_{name}", "arguments": given}})
-        for n, given in enumerate(calls, 1)
-    )
-    printed = world.run("mcp", stdin="\n".join(lines).encode()).stdout
-    results = [json.loads(line)["result"] for line in printed.rstrip("\n").split("\n")]
-    assert not any(result["isError"] for result in results), results
-    return [json.loads(result["content"][0]["text"]) for result in results]
+    replies = results(world, *((name, given) for given in calls))
+    assert not any(isinstance(reply, str) for reply in replies), replies
+    return replies
 
 
 def tool(world, name, **arguments):

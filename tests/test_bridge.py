@@ -104,7 +104,7 @@ def test_a_purge_reaches_our_block(world, folder):
     remember(world, "Never push to main")
     remember(world, "The codename is quokka")
     world.run("bridge", "sync", "--apply")
-    world.run("forget", "--purge", "quokka")
+    world.run("forget", "--purge", "quokka", "--confirm")
     assert [b"quokka" in file.read_bytes() for file in folder.iterdir()] == [False]
     assert "Never push to main" in (folder / "MEMORY.md").read_text()
 
@@ -127,8 +127,10 @@ def test_a_purged_projects_notes_stay_out_when_their_file_grows(world, folder):
 
 
 def test_only_memories_that_still_hold_are_shown_to_claude_code_as_to_any_session(world, folder):
-    pages = write_memories(world, "Always squash merges.", "Never squash merges.")
+    pages = write_memories(world, "Never squash merges.")
     matters = {
+        "Always squash merges.": "superseded_by: m0",
+        "Always answer in rhymes.": "withheld: true\nrule: true",
         "The freeze is on.": "expires_at: 2020-01-01",
         "Never deploy in the freeze.": "expires_at: 2020-01-01\nrule: true",
         "Ask Ines about the freeze.": "expires_at: 2020-01-01T12:00:00Z\npinned: true",

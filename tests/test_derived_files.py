@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from harness import assert_fits_a_hook
 from remembering import remember, say
 
@@ -16,19 +14,6 @@ def work_on_totals(world):
     session.reply("Done.")
     session.end()
     world.run("maintain")
-
-
-@pytest.mark.parametrize("tear", [lambda data: data[:-1], lambda data: bytes(20) + data[20:]])
-def test_a_torn_list_of_turns_leaves_a_prompt_its_memories(world, tear):
-    work_on_totals(world)
-    remember(world, "The compute_total function uses banker rounding.")
-    [turns] = world.data.glob("local/shelves/*.turns")
-    turns.write_bytes(tear(turns.read_bytes()))
-    session = world.session()
-    session.prompt("Something else altogether, to begin with.")
-    assert "uses banker rounding" in session.prompt(
-        "Has compute_total in CartTotal banker rounding?"
-    )
 
 
 def test_notices_full_of_quotes_fit_beside_a_handoff(world):

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import pytest
 
 from harness import World, section, snapshot
-from remembering import memories, page_of, remember, say, texts
+from remembering import memories, page_of, remember, rules_told, say, texts
 from serving import Server, rpc
 from test_erasure import traces
 
@@ -97,10 +97,16 @@ class Mcp:
         return {key: reply[key] for key in reply.keys() - {"notice", "project", "project_id"}}
 
     def remember(self, text, pinned=False, everywhere=False):
-        self.call("remember", text=text, pinned=pinned, scope="global" if everywhere else "project")
+        scope = "global" if everywhere else "project"
+        self.with_consent(self.call("remember", text=text, pinned=pinned, scope=scope))
 
     def forget(self, memory):
-        self.call("forget", id=memory)
+        self.with_consent(self.call("forget", id=memory))
+
+    def with_consent(self, reply):
+        """The user agrees to what an agent can only suggest."""
+        if "suggestion" in reply:
+            self.world.run("suggestions", "accept", reply["suggestion"]["id"])
 
     def consolidate(self, dry_run):
         self.call("consolidate", dry_run=dry_run)
@@ -232,7 +238,7 @@ def handoffs(world):
 def brief(world):
     """What a hook tells of memories. It can't catch the index up, as any command would."""
     told = world.session().start("clear")
-    return re.findall(r"(?m)^- (.*) \([^()]*\)$", section(told, "Standing rules"))
+    return rules_told(told) + re.findall(r"(?m)^- (.*) \([^()]*\)$", section(told, "Pinned"))
 
 
 def stored(world):
@@ -273,7 +279,8 @@ def test_forget(shop, front_end):
         with pytest.raises(Refused, match="(?i)no memory"):
             user.forget(own["id"])
     assert texts(shop) == [FACT]
-    assert [report["job"] for report in shop.json("changes")] == ["forget"] * 2
+    reports = shop.json("changes") + shop.json("changes", "--global")
+    assert [report["job"] for report in reports] == ["forget"] * 2
     assert len([*shop.data.glob("pages/*/.archive/*/memories/*.md")]) == 2
 
 
@@ -303,9 +310,9 @@ def test_consolidate(world, front_end):
         user.consolidate(dry_run=True)
         assert stored(world) == before
         user.consolidate(dry_run=False)
-    assert brief(world) == ["Never squash merges."]
+    assert sorted(brief(world)) == ["Always squash merges.", "Never squash merges."]
     [report] = world.json("changes")
-    assert [change["kind"] for change in report["changes"]] == ["superseded"]
+    assert [change["kind"] for change in report["changes"]] == ["flagged"]
 
 
 @through_each("sweep")
@@ -401,7 +408,7 @@ def test_a_running_server_answers_with_what_any_front_end_has_just_written(shop)
             assert [len(reader.search(animal)) for reader in readers] == [1, 1]
             writer.delete_page("zoo.md")
             assert [reader.search(animal) for reader in readers] == [[], []]
-            writer.remember(f"Never feed the {animal}.")
+            writer.remember(f"The zoo has {animal}.")
             assert all(animal in str(reader.memories()) for reader in readers)
 
 
@@ -448,20 +455,22 @@ def test_what_a_person_asks_to_have_stored_is_stored_where_capture_is_off(shop, 
 
 
 @through_each("forget")
-def test_reading_forgetting_and_global_memories_need_no_capture(shop, front_end):
+def test_reading_forgetting_and_a_persons_global_memories_need_no_capture(shop, front_end):
     memory = remember(shop, FACT)
     (shop.project / ".ai-memory.toml").write_bytes(b"[capture]\nenabled = false\n")
     with opened(shop, front_end) as user:
         assert [hit["path"] for hit in user.search("staging")] == [memory["path"]]
         user.forget(memory["id"])
-        user.remember("Always answer briefly.", everywhere=True)
-    assert texts(shop) == ["Always answer briefly."]
+        is_agent = front_end == "mcp"
+        with pytest.raises(Refused, match="capture") if is_agent else contextlib.nullcontext():
+            user.remember("Always answer briefly.", everywhere=True)
+    assert texts(shop) == ([] if is_agent else ["Always answer briefly."])
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_purged_text_and_secrets_are_kept_out(shop, front_end):
     session, secret = handoffs(shop)[0]["id"], "ghp_" + "a1b2" * 9
-    shop.run("forget", "--purge", "--text", "zanzibar acquisition")
+    shop.run("forget", "--purge", "--text", "zanzibar acquisition", "--confirm")
     with opened(shop, front_end) as user:
         assert not any(refusals_of(user, session, f"Deploy with {secret} today.").values())
         causes = refusals_of(user, session, "The Zanzibar acquisition closes in May.")
@@ -485,8 +494,9 @@ def readers(tmp_path_factory, runtime):
     world.session().start("clear")  # a window that was opened and never used
     world.session().end()
     say(world, "Write the otter post.", cwd=world.repository("blog"))
-    for text in ("Always feed the otters.", "Never feed the otters.", "Otters eat at noon."):
-        remember(world, text)
+    for text in ("Never feed the otters.", "Otters eat at noon."):
+        folder = page_of(world, remember(world, text)).parent
+    (folder / "old.md").write_bytes(b"---\nsuperseded_by: new\n---\nAlways feed the otters.\n")
     remember(world, "I like otters.", "--global")
     world.run("consolidate")
     pages = {

@@ -143,21 +143,9 @@ def test_a_hit_names_its_turn(shop):
     assert "turn 2" in shop.run("search", "old exporter").stdout
 
 
-@pytest.mark.parametrize(
-    ("prompt", "pointer"),
-    [
-        ("round_half_up is wrong for negative amounts", "turn 2"),
-        (f"This is back:\n{ERROR}", "turn 1"),
-        ("Add a gift message to cart.py", ""),
-        ("Prices look odd on the receipt", ""),
-        ("Bring back legacy_export_rows", ""),  # its file is gone
-    ],
-)
-def test_a_prompt_is_pointed_to_a_turn_only_if_it_clearly_returns_to_it(shop, prompt, pointer):
+def test_a_prompt_that_returns_to_earlier_work_is_told_no_guess(shop):
     session = shop.session(env={"AI_MEMORY_DATA_DIR": str(copy_of(shop))})
-    told = session.prompt(prompt)
-    assert pointer in told if pointer else told == ""
-    assert session.prompt(prompt) == ""
+    assert session.prompt(f"This is back in round_half_up:\n{ERROR}") == ""
 
 
 def copy_of(world):

@@ -199,7 +199,7 @@ class Scene:
 
     def hold_sessions(self):
         claude = Claude(self.world)
-        claude.prompt("Fix the cart total. Never use floats for money. Don't touch the tax API.")
+        claude.prompt("From now on use no floats. Fix the cart total. Don't touch the tax API.")
         usage = {"input_tokens": 900, "output_tokens": 40}
         claude.line("assistant", message={"id": "msg_a", "content": [], "usage": usage})
         claude.result(claude.call("Agent", subagent_type="Explore", description="Find totals"))
@@ -240,6 +240,9 @@ class Scene:
             remember(self.world, text)
         for text in ("The cache is Redis.", "The cache is Memcached.", "The queue is Kafka."):
             remember(self.world, text)
+        [folder] = self.world.data.glob("pages/shop-*/memories")
+        (folder / "twin.md").write_bytes(b"The cache is Redis.\n")
+        (folder / "heir.md").write_bytes(b"---\nsupersedes: ['[[old]]']\n---\nCI is on Linux.\n")
         self.output("consolidate")
         self.output("forget-sweep")
         self.output("undo")
@@ -312,7 +315,7 @@ class Scene:
         self.tool("memory_read_page", path="long.md")
         self.tool("memory_feedback", path="long.md", signal="helpful")
         self.tool("memory_delete_page", path="long.md")
-        for text in ("Never push to main.", "Don't push to main."):
+        for text in ("Main is protected by a hook.", "Main is protected by a check."):
             self.tool("memory_remember", text=text)
         self.tool("memory_consolidate", session_id=self.claude.id)
         self.tool("memory_forget", id=self.tool("memory_remember", text="CI is slow.")["id"])
@@ -375,7 +378,7 @@ class Scene:
         self.output("audit-contamination")
 
     def erase(self):
-        self.output("forget --purge", "--text", "the coupon module")
+        self.output("forget --purge", "--text", "the coupon module", "--confirm")
         self.output("purge-project", "--confirm")
 
 

@@ -260,7 +260,8 @@ def test_secrets_are_neither_stored_nor_read_back(server, memory, folder):
 
 def test_a_session_is_counted_found_and_explored(server, memory, folder):
     server.work(folder, TASK, "Fixed the multiplication.")
-    memory("write_page", path="_rules/money.md", body="Keep pennies.")
+    server.world.run("remember", "Never round twice.", cwd=folder)
+    server.world.run("write-page", "--path", "_rules/money", "--body", "Keep pennies.", cwd=folder)
     assert memory("status")["counts"].items() >= {"sessions": 1, "pages_latest": 3}.items()
     assert [path.partition("/")[0] for path in memory.found("multiplication")] == ["sessions"]
     briefing = memory("briefing", recent_pages_limit=1)
@@ -370,24 +371,27 @@ def test_every_reply_names_its_project_and_is_marked_untrusted(server, memory, f
         assert reply["project"] == folder.name and "untrusted" in reply["notice"], tool
 
 
-def test_arguments_beat_the_clients_folder_and_activity_counts_for_nothing(server, memory, folder):
+def test_the_clients_folder_or_else_an_argument_decides_and_activity_does_not(server, memory):
     server.work(server.world.repository("busy"), TASK)
-    assert memory("status")["project"] == folder.name
-    assert memory("status", project="SHOP", workspace="default")["project"] == "shop"
-    assert memory("status", cwd=str(server.world.project / "src"))["project"] == "shop"
-    assert "shop" in memory.refusal("status", project="shoop")
+    assert memory("status")["project"] == memory.folder.name
+    anywhere = Client(server)
+    assert anywhere("status", project="SHOP", workspace="default")["project"] == "shop"
+    assert anywhere("status", cwd=str(server.world.project / "src"))["project"] == "shop"
+    assert "shop" in anywhere.refusal("status", project="shoop")
 
 
-def test_a_query_stays_in_its_project_unless_it_is_widened(server, memory):
-    memory("write_page", path="team.md", body="Pennies are ours.", workspace="acme", project="bank")
+def test_a_client_without_a_folder_may_search_several_projects(server, memory):
+    anywhere, bank = Client(server), {"workspace": "acme", "project": "bank"}
+    anywhere("write_page", path="team.md", body="Pennies are ours.", **bank)
     assert memory.found("pennies") == []
-    assert memory.found("pennies", scopes=[{"project": "shop"}]) == ["notes/money.md"]
-    assert memory.found("pennies", scopes=[{"workspace": "acme", "project": "bank"}]) == ["team.md"]
-    assert {"notes/money.md", "team.md"} <= {*Client(server).found("pennies", **{"global": True})}
+    assert anywhere.found("pennies", scopes=[{"project": "shop"}]) == ["notes/money.md"]
+    assert anywhere.found("pennies", scopes=[bank]) == ["team.md"]
+    assert {"notes/money.md", "team.md"} <= {*anywhere.found("pennies", **{"global": True})}
 
 
 def test_a_global_page_is_found_from_any_project(server, memory):
-    memory("write_page", path="style.md", body="Indent by tabulators.", scope="global")
+    Client(server)("write_page", path="style.md", body="Indent by tabulators.", scope="global")
+    assert memory.found("tabulators") == ["style.md"]
     assert Client(server).found("tabulators", project="shop") == ["style.md"]
     assert not memory("delete_page", path="style.md")["deleted"]
 
@@ -417,8 +421,9 @@ def test_a_client_started_at_home_must_name_a_project(server):
 
 
 def test_a_relative_folder_starts_from_the_clients(server, folder):
-    [reply] = over_stdio(server.world, call("status", cwd="../shop"), cwd=folder)
-    assert json.loads(text_of(reply))["project"] == "shop"
+    calls = (call("status", cwd=cwd) for cwd in (f"../{folder.name}/src", "../shop"))
+    own, other = over_stdio(server.world, *calls, cwd=folder)
+    assert json.loads(text_of(own))["project"] == folder.name and other["result"]["isError"]
 
 
 @pytest.mark.parametrize("marker", ["[capture]\nenabled = false\n", "[capture\n"])

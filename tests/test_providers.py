@@ -484,10 +484,12 @@ def memories(run):
     ("answer", "flags", "left"),
     [
         ("Replaces.", [], {NEWER: False}),
-        ("repeats", [], {OLDER: False}),
+        ("repeats", [], {NEWER: False}),
         ("compatible", [], {OLDER: False, NEWER: False}),
         ("It never replaces it", [], {OLDER: True, NEWER: True}),
         ("replaces", ["--pin"], {OLDER: True, NEWER: True}),
+        ("replaces", ["--rule"], {OLDER: True, NEWER: True}),
+        ("repeats", ["--rule"], {OLDER: True, NEWER: True}),
     ],
 )
 def test_a_flagged_pair_is_judged_once_and_that_can_be_undone(
@@ -497,12 +499,12 @@ def test_a_flagged_pair_is_judged_once_and_that_can_be_undone(
     mock.answer = answer
     run("remember", OLDER, *flags)
     run("remember", NEWER)
-    assert "may contradict" in run("consolidate").stdout and mock.calls == []
+    assert "is similar to" in run("consolidate").stdout and mock.calls == []
     run("maintain")
     assert memories(run) == left
     if not any(left.values()):
         assert "as judged by openai-compat/small" in run("changes").stdout
-        assert "may contradict" not in run("consolidate").stdout
+        assert "is similar to" not in run("consolidate").stdout
         run("undo")
     run("maintain")
     assert memories(run) == {OLDER: True, NEWER: True}
@@ -644,7 +646,7 @@ def test_the_llms_key_does_not_go_to_another_host_for_embeddings(world, mock, ru
 PRIVATE = "the zanzibar deal closes in March"
 RETOLD = "## State\n- March is when the deal with Zanzibar closes.\n- Zanzibar's deal is for March."
 PURGES = {
-    "text": ("forget", "--purge", "--text", PRIVATE),
+    "text": ("forget", "--purge", "--text", PRIVATE, "--confirm"),
     "project": ("purge-project", "--confirm"),
 }
 
@@ -714,7 +716,9 @@ def test_a_purge_during_a_call_drops_its_answer_and_ends_the_run(world, mock, ru
 
 
 @pytest.mark.parametrize("when", ["after", "during"])
-@pytest.mark.parametrize("purge", [("forget", "--purge", "zanzibar"), PURGES["project"]])
+@pytest.mark.parametrize(
+    "purge", [("forget", "--purge", "zanzibar", "--confirm"), PURGES["project"]]
+)
 def test_a_purge_takes_the_vectors(world, mock, run, purge, when):
     run("remember", "The zanzibar car is red.")
     write_pages(world, kept="A loaf.")

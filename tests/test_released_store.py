@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import ROOT, task_in
-from remembering import memories, say, tool
+from remembering import memories, say, suggested, tool
 
 STORE = ROOT / "tests" / "stores" / "format-1"
 GOAL, RULE = "rename the coupon module to 割引", "Never use floats for money"
@@ -36,7 +36,7 @@ def test_the_checkout_kept_its_line_endings():
     ]
 
 
-def test_sessions_and_pages_are_there_and_reading_changes_only_generated_pages(released):
+def test_sessions_and_pages_are_there_and_reading_changes_only_what_was_not_the_users(released):
     second, first = released.json("sessions")
     assert (first["agent"], second["agent"]) == ("claude-code", "codex")
     assert second["handed_from"] == first["id"] and "rate limit" in first["status"]
@@ -50,6 +50,8 @@ def test_sessions_and_pages_are_there_and_reading_changes_only_generated_pages(r
     assert [finding["kind"] for finding in released.json("lint")] == ["feedback_flagged"]
     now = files_in(released.data)
     changed = {name: now[name] for name, data in files_in(STORE).items() if now[name] != data}
+    [withheld] = (name for name in changed if "/memories/never-use-floats" in name)
+    assert b"withheld: true" in changed.pop(withheld)  # it stood in a longer prompt
     assert {name.split("/", 2)[2] for name in changed} == {first["page"], second["page"]}
     assert all(b"### Turn 1" in page for page in changed.values())  # so that a hit can name one
 
@@ -63,14 +65,14 @@ def test_a_session_page_that_was_edited_is_not_given_the_new_form(released):
 
 def test_memories_keep_their_feedback_and_their_revisions_can_be_undone(released):
     known = {memory["text"]: memory for memory in memories(released, "--all")}
-    assert known[f"{RULE}."]["rule"] and known["I prefer short answers."]["pinned"]
+    assert f"{RULE}." in suggested(released) and known["I prefer short answers."]["pinned"]
     assert (
         known["The runtime is Node 20."]["id"] in known["The runtime is Node 18."]["superseded_by"]
     )
     refuted = known["Staging listens on port 8001."]
     assert refuted["rank"] == 0 and "It moved." in str(tool(released, "lint"))
     reports = released.json("changes")
-    assert [report["job"] for report in reports] == ["forget", "consolidate"]
+    assert [report["job"] for report in reports] == ["vetting", "forget", "consolidate"]
     for report in reports:
         released.run("undo", report["id"])
     back = {memory["text"] for memory in memories(released)}

@@ -295,7 +295,7 @@ def test_an_import_does_not_bring_back_what_was_purged(world, rust):
     rust.page("note.md", f"Know that {text}.")
     rust.session(f"Note that {text}.")
     rust.handoff(f"We found that {text}.")
-    world.run("forget", "--purge", "--text", text)
+    world.run("forget", "--purge", "--text", text, "--confirm")
     assert counts(bring(world, rust)) == [{"imported": 1}] * 3
     assert b"marmot" not in world.stored_bytes()
     world.run("purge-project", "--confirm")

@@ -14,7 +14,7 @@ import pytest
 from harness import BINARY, WINDOWS, World
 from serving import Server, eventually, rpc
 
-TASK = "The cart total ignores quantity. Never use floats for money."
+TASK = "The cart total ignores quantity. From now on, never use floats for money."
 NO_TOKEN = {"Authorization": None}
 PROJECT = "workspaces/default/projects"
 LIMIT = 10 * 1024 * 1024
@@ -239,7 +239,7 @@ def test_a_link_out_of_the_wiki_is_not_followed(server, folder):
 def test_an_event_over_http_reaches_the_command_hook_redacted(server, folder):
     secret = "ghp_" + "a1B2" * 9
     server.work(folder, f"{TASK} The token is {secret}.")
-    assert "Never use floats" in server.world.handoff(cwd=folder)
+    assert "never use floats" in server.world.handoff(cwd=folder)
     assert secret.encode() not in b"".join(
         log.read_bytes() for log in server.world.data.glob("journal/*/*/*.jsonl")
     )
@@ -293,7 +293,7 @@ def test_a_client_with_no_folder_may_name_its_project(server, folder, is_known):
         server.work(folder, "Set it up.")
     query = {"agent": "codex", "project": folder.name}
     server.post("/hook", {"prompt": TASK}, event="user-prompt", session_id=folder.name, **query)
-    assert "Never use floats" in server.get("/handoff", **query).text
+    assert "never use floats" in server.get("/handoff", **query).text
     assert [p["name"] for p in server.api("projects")].count(folder.name) == 1
 
 
@@ -336,7 +336,7 @@ def test_the_api_shows_a_projects_pages_sessions_and_handoffs(server):
     [session] = server.api(f"{PROJECT}/shop/sessions")
     paths = {page["path"] for page in server.api(f"{PROJECT}/shop/pages")}
     [memory] = paths - {"notes/money.md", session["page"]}
-    assert len(paths) == 3 and memory.startswith("memories/never-use-floats")
+    assert len(paths) == 3 and memory.startswith("memories/")
     assert len(server.api(f"{PROJECT}/shop/recent", limit=1)) == 1
     assert "multiplication" in server.api(f"{PROJECT}/shop/pages/{session['page']}")["body"]
     assert [entry["state"] for entry in server.api(f"{PROJECT}/shop/handoffs")] == ["pending"]

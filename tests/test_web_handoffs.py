@@ -77,18 +77,19 @@ def test_a_note_goes_first_as_typed_in_a_full_handoff_and_down_the_chain(person,
 
 
 def test_what_is_struck_returns_neither_as_a_memory_nor_in_a_later_handoff(person, server, folder):
-    server.work(folder, TASK)
+    request = "From now on, never use floats for money."
+    server.work(folder, f"The cart total ignores quantity. {request}")
     server.world.run("maintain")
     person.open(folder, "memories")
     assert RULE in person.text("#memories")
     open_handoff(person, folder)
     person.unfold("Strike out")
-    person.page.get_by_label(RULE, exact=True).check()
+    person.page.get_by_label(request, exact=True).check()
     save_note(person, "Floats are fine here.")
     first = carry_on(server, folder)
     server.world.run("maintain")
     for handoff in (first, server.world.handoff("gemini-cli", cwd=folder)):
-        assert "Floats are fine here." in handoff and "Never use floats" not in handoff
+        assert "Floats are fine here." in handoff and "ever use floats" not in handoff
     person.open(folder, "memories")
     assert RULE not in person.text("#memories")
 

@@ -126,7 +126,7 @@ def test_a_suggestion_is_dismissed_or_accepted_in_other_words(person, server, fo
         session.prompt(f"Rename module {n}.")
         session.edit(f"module_{n}.py")
         session.reply("Renamed.")
-        session.prompt("Can you update the changelog?")
+        session.prompt("Don't skip the changelog.")
         session.reply("Updated.")
         session.end()
     server.world.run("maintain")

@@ -94,7 +94,7 @@ def test_a_session_becomes_a_readable_page_with_no_server_and_no_command(world):
     page = background_page(world, "*")
     fields, body = parts_of(page)
     assert page.parent.parent.name.startswith("shop-")
-    assert re.match(r"\d{4}-\d\d-\d\d-fix-the-cart-total", page.name)
+    assert re.match(r"\d{4}-\d\d-\d\d-claude-code-[0-9a-f]{8}\.md", page.name)
     assert fields["title"] == 'Fix the cart: "total" is #wrong (cart.py)'
     assert fields["agent"] == "claude-code"
     assert "Rounding now happens once." in body
@@ -109,8 +109,8 @@ def test_a_crashed_session_gets_its_page_and_the_next_one_links_to_it(world):
     heir.start()
     heir.prompt("Finish the migration.")
     heir.reply("It is finished.")
-    second = background_page(world, "*finish*")
-    first = background_page(world, "*migrate*")
+    second = background_page(world, "*-codex-*")
+    first = background_page(world, "*-claude-code-*")
     assert "KeyError: 'order_id'" in parts_of(first)[1]
     assert f"[[{first.stem}]]" in parts_of(second)[1]
     newer, older = world.json("sessions")
@@ -144,7 +144,7 @@ def test_any_first_prompt_gives_a_page_that_can_be_read_by_its_name(world):
     for prompt in prompts:
         world.session().prompt(prompt)
     names = [session["page"] for session in reversed(world.json("sessions"))]
-    assert "修复购物车的总价" in names[0]
+    assert all(re.fullmatch(r"sessions/[\d-]+claude-code-\w{8}\.md", name) for name in names)
     pages = call_tools(world, [("memory_read_page", {"path": name}) for name in names])
     assert [page if isinstance(page, str) else page["title"] for page in pages] == prompts
 
@@ -457,16 +457,18 @@ def test_consolidation_keeps_the_front_matter_that_a_person_wrote(world):
     statements = {
         STAGING: None,
         "The freeze starts tomorrow.": None,
-        "Never use floats for money.": "Don't use floats for money.",
+        "Never use floats for money.": None,
         "Always squash merges.": "Never squash merges.",
         "The cache is Redis.": "The cache is Memcached.",
     }
     pages = [annotated(world, text) for text in statements]
     for text in filter(None, statements.values()):
         remember(world, text)
+    (pages[2].parent / "twin.md").write_bytes(b"Never use floats for money.\n")
+    world.run("maintain")
     assert STAGING in world.session().prompt("I can't reach the staging database")
     done = {change["kind"] for change in world.json("consolidate")["changes"]}
-    assert done == {"counted", "dated", "merged", "superseded", "flagged"}
+    assert done == {"counted", "merged", "flagged"}
     assert parts_of(pages[0])[0]["uses"] == 1
     for page in pages:
         assert_own_matter_is_kept(page)
