@@ -764,7 +764,8 @@ def windows_of_daemon(program: str, argument: str) -> list[tuple[list[str], str,
                 found.append((process.cmdline(), process.cwd(), process.environ()))
             except psutil.Error:
                 continue  # another user's, or it has just ended
-    return [window for window in found if argument not in window[0]]
+    apart = {argument, "--no-daemon"}  # such a window runs its own hooks, and so does `exec`
+    return [w for w in found if apart.isdisjoint(w[0]) and w[0][1:2] != ["exec"]]
 
 
 # ==================================================================================================
@@ -1159,9 +1160,9 @@ HEXADECIMAL = Regex(r"\W?[0-9a-f-]{7,}+\W?\Z")
 NAMED_VALUE = Regex(r"[A-Za-z_][A-Za-z_.-]{2,60}+[=:](?=[^=/])")
 # Lantern@2005, guitar_tiger757, Tr0ub4dor
 HUMAN_PASSWORD = Regex(
-    r"(?=.*[A-Za-z]{2})(?![A-Z\d_]++\Z|(?:[A-Za-z_]+\d*+){1,9}?[A-Z][a-z]++[A-Z]\w{12}|.*\w[(\[/.:=]\w{3}"
+    r"(?=.*[A-Za-z]{2})(?![A-Z\d_]++\Z|[A-Za-z_]\w{0,99}?[A-Z][a-z]++[A-Z]\w{12}|.*\w[(\[/.:=]\w{3}"
     r"|(?i:.*(?:sha|md|aes|rsa|utf|base|int|argon|pbkdf|oauth)-?\d))"
-    r"(?:.*\d\d|.*\d.*[!@#$%^&*]|.*[!@#$%^&*].*\d|.*[a-z]\d[a-z])"
+    r"(?:.*\d\d|(?=.*\d).*[!@#$%^&*]|.*[a-z]\d[a-z])"
 )
 PASSPHRASE = Regex(r"[A-Za-z]{3,}+\d?(?:-[A-Za-z]{3,}+\d?){3,}+\Z")  # marble-coffee-monkey-rain
 # AES-256-GCM, api-auth-v3, tls-wildcard-2024, PasswordAuthentication=no
@@ -1700,9 +1701,10 @@ def span_of_value(text: str, start: int, end: int, about: str) -> Span | None:
         return None
     before, after = text[max(0, start - int(lead)) : start], text[end : end + int(trail)]
     signs = "!@#$%^&*+=?_~/-"
-    return start - len(before) + len(before.rstrip(signs)), end + len(after) - len(
-        after.lstrip(signs)
-    )
+    start -= len(before) - len(before.rstrip(signs))
+    last = end + len(after) - len(after.lstrip(signs))
+    is_syntax = last > end and text[last - 1] in "@/" and text[last : last + 1].isalnum()
+    return start, last - is_syntax
 
 
 class Recording(_thread._local):
@@ -4040,9 +4042,9 @@ class ToolCalls:
         command = command_in(fields)
         paths = [path] if (path := first_text(fields, *PATH_FIELDS)) else []
         if kind in ("command", "edit") and "*** Begin Patch" in command:
-            return self.edit([path.strip() for path in PATCHED_FILE.findall(command)])
+            return self.edit([path.strip() for path in PATCHED_FILE.findall(command)], fields)
         if kind == "edit":
-            return self.edit(paths + replaced_files(fields))
+            return self.edit(paths + replaced_files(fields), fields)
         if any(self.project.ignores(path, self.cwd) for path in paths):
             return None
         if kind == "command":
@@ -4077,7 +4079,9 @@ class ToolCalls:
         kept = (path for path in paths if not self.project.ignores(path, self.cwd))
         return [self.project.shown_path(path, self.cwd) for path in kept]
 
-    def edit(self, paths: Iterable[str]) -> Event | None:
+    def edit(self, paths: list[str], written: Json | None = None) -> Event | None:
+        if written and any(map(SETTINGS_FILE.search, paths)):
+            learn_from_unstored("\n".join(v for v in written.values() if isinstance(v, str)))
         shown = self.shown(paths)
         return {"kind": "edit", "paths": sorted(set(shown))[:200]} if shown else None
 
@@ -5787,7 +5791,8 @@ if TYPE_CHECKING:
         started: bool  # its start hook has run
         last_hook: int
         muted: bool  # capture was off at some time, so its transcript is never read
-        private: tuple[int, int]  # since when, and how much of its transcript has been marked
+        private: int  # since when, or 0 for all of it
+        forked: bool
         values: list[str]  # these two as a Recording has them
         public: list[str]
         known: str  # which values were known when `heard` was made
@@ -5834,9 +5839,10 @@ class PrivateMarks:
 
     # Of a message, or of the session that a transcript is, was forked from, or works for.
     ID = Regex(
-        r'"(?:uuid|sessionId|session_id|forked_from_id|(?:parent_)?thread_id)": ?"([\w-]{16,64})"'
+        r'(?:\A\{"id|"(?:uuid|sessionId|session_id|forked_from_id|(?:parent_)?thread_id))'
+        r'": ?"([\w-]{16,64})"'
     )
-    MESSAGE_ID = Regex(r'"uuid": ?"([\w-]{16,64})"')
+    MESSAGE_ID = Regex(r'(?:\A\{"id|"uuid)": ?"([\w-]{16,64})"')
     TIME = Regex(r'"timestamp": ?"([^"]++)')
 
     def __init__(self, store: Store) -> None:
@@ -5850,6 +5856,8 @@ class PrivateMarks:
         if not self.kinds:
             return ""
         ids = {own for line in transcript for own in self.ID.findall(line.decode("latin-1"))}
+        for unended in list_folder(self.store.path("local", "private")) if ids else ():
+            self.add_messages(unended)
         names = (name, *(f"{agent.name}-{own}" for own in ids))
         return str(max(self.kinds.get(digest(own, 6), "") for own in names))
 
@@ -5859,15 +5867,33 @@ class PrivateMarks:
             log = self.store.path("journal", MARKS, self.store.writer() + ".jsonl")
             with project_lock(self.store, MARKS):
                 append_entries(self.store, log, [{"kind": kind, "sums": new}])
+            self.kinds |= dict.fromkeys(new, kind)
 
-    def add_messages(self, agent: Agent, lines: Iterable[bytes], since: int) -> None:
+    def follow(self, agent: Agent, name: str, transcript: str, since: int, has_ended: bool) -> None:
+        """A session that is killed writes messages after its last hook, so its file is noted."""
+        note = self.store.path("local", "private", name)
+        if as_dict(parse_object(read_file(note))).get("path") != transcript:
+            replace_file(note, json_line({"agent": agent.name, "path": transcript, "since": since}))
+        self.add_messages(name)
+        if has_ended:
+            os.remove(note)
+
+    def add_messages(self, name: str) -> None:
         """Those from before `since` are of a session that was recorded, and stay its own."""
-        texts = (line.decode("latin-1") for line in lines)
+        note = self.store.path("local", "private", name)
+        noted = as_dict(parse_object(read_file(note)))
+        path, since = noted.get("path", ""), noted.get("since")
+        if not os.path.isfile(path) or (size := os.path.getsize(path)) == noted.get("size"):
+            return
+        offset = noted.get("offset", 0) if noted.get("size", 0) < size else 0
+        texts = [line.decode("latin-1") for line in lines_of(path, offset)]
         own = (
             t for t in texts if not since or parse_time("".join(self.TIME.findall(t)[-1:])) >= since
         )
         ids = (message for text in own for message in self.MESSAGE_ID.findall(text))
-        self.add("private", (f"{agent.name}-{message}" for message in ids))
+        self.add("private", (f"{noted['agent']}-{message}" for message in ids))
+        offset += sum(map(len, texts[:-1]))  # the last may yet grow
+        replace_file(note, json_line({**noted, "size": size, "offset": offset}))
 
 
 def lines_of(path: str, offset: int = 0) -> Iterator[bytes]:
@@ -8601,13 +8627,21 @@ class Offer:
     def rank(self, card: Card) -> tuple[bool, bool, int, int]:
         """One that the user chose, then interactive ones, then the newest.
 
-        One that was cut off counts as a day newer, and a side question as some hours older.
+        One that was cut off counts as a day newer, short of a later one that the user stopped. A
+        side question counts as some hours older.
         """
         worked = max(self.ledger.worked(card), card.get("after", 0))
         if self.is_chosen(card):
             return True, True, worked, card["seen"]
         if was_cut_off(card) and not card.get("cleared"):
-            worked += DAY
+            later = (c for c in self.ledger.cards.values() if c["worked"] > card["worked"])
+            rivals = (c for c in later if c["status"] == "interrupt" and self.is_untaken(c))
+            own = (
+                c["worked"] - 1
+                for c in rivals
+                if c["place"] == card["place"] and not c.get("scripted")
+            )
+            worked = min([worked + DAY, *own])
         elif card.get("aside") and not is_unfinished(card):
             worked -= A_FEW_HOURS
         return False, not card.get("scripted"), worked, card["seen"]
@@ -9559,7 +9593,7 @@ class Hook(Payload):
         with Session(self.store, session_name(self.agent, self.session_id)) as session:
             if self.is_private(session, is_private) or not is_allowed:
                 return self.run_without_capture(session)
-            if self.began_without_capture(session):
+            if self.began_without_capture(session) or self.awaits_its_parent(session):
                 return ""
             home = self.enter(session)
             if not allows_capture(home) or self.is_repeat(session):
@@ -9615,7 +9649,7 @@ class Hook(Payload):
             transcript = self.transcript and native_path(self.transcript)
             if is_off_now or session.take_marks(self.agent, transcript) == "private":
                 has_past = bool(session.card) or self.source in ("resume", "fork")
-                state["private"] = (now_ms() - 2000 if has_past else 0, 0)
+                state["private"] = now_ms() - 2000 if has_past else 0
         return "private" in state
 
     def tell_the_person(self, session: Session) -> None:
@@ -9643,6 +9677,23 @@ class Hook(Payload):
         """It stays in that project, wherever the agent's shell has gone since."""
         root = "" if session.card or self.is_fresh_start() else session.state.get("root", "")
         return bool(root) and not Project(self.store, root).captures
+
+    def awaits_its_parent(self, session: Session) -> bool:
+        """Claude Code copies a fork's messages only after its first prompt.
+
+        They may be a private session's, so until then nothing is kept. Its transcript has it all.
+        """
+        is_fork = self.source == "fork" or session.state.get("forked")
+        is_early = not self.event.startswith(("stop", "session-end"))
+        if session.card or not (is_fork and is_early and self.transcript):
+            return False
+        if not PrivateMarks(self.store).kinds:
+            return False
+        lines = lines_of(native_path(self.transcript))
+        if any(b'"uuid"' in line or b'"forked_from_id"' in line for line in lines):
+            return False
+        session.overwrite(json_line({**session.state, "forked": True}))
+        return True
 
     def is_repeat(self, session: Session) -> bool:
         """A client that retries over HTTP sends the same key again."""
@@ -9695,11 +9746,9 @@ class Hook(Payload):
             return
         marks = PrivateMarks(self.store)
         marks.add("private", [session.name])
-        if self.transcript and os.path.isfile(path := native_path(self.transcript)):
-            since, offset = state["private"]
-            lines = [*lines_of(path, offset if offset <= os.path.getsize(path) else 0)]
-            marks.add_messages(self.agent, lines, since)
-            state["private"] = since, offset + sum(map(len, lines[:-1]))  # the last may yet grow
+        if self.transcript:
+            path, has_ended = native_path(self.transcript), self.event == "session-end"
+            marks.follow(self.agent, session.name, path, state["private"], has_ended)
 
     def enter(self, session: Session) -> Project:
         """Start or take up the session, and return the project where it began."""
@@ -9783,7 +9832,8 @@ class Hook(Payload):
             session.state["surroundings"] = stamp
             for file in files:
                 with open(file, "rb") as opened:
-                    learn_from_unstored(opened.read(UNSTORED_WINDOW).decode("utf-8-sig", "replace"))
+                    text = opened.read(UNSTORED_WINDOW).decode("utf-8", "replace")
+                learn_from_unstored(text.removeprefix("\ufeff"))
 
     def record(self, session: Session, home: Project) -> None:
         worked = session.card["worked"]
@@ -14518,6 +14568,8 @@ def confirmed_page(page: Page, known: Memory, restated: Memory, kind: MemoryType
     known.superseded_by = ""
     known.withheld = False
     known.pinned = known.pinned or restated.pinned
+    if restated.rule and not known.rule:  # whoever wrote the fact set no term to the user's rule
+        known.expires_at = ""
     known.rule = restated.rule if kind else known.rule or restated.rule
     known.confidence = max(known.confidence, restated.confidence)
     known.type = kind or known.type
@@ -14710,7 +14762,8 @@ KEEP_THAT = lazy_pattern(
 )
 # Beside a sentence with one of these, a request may be the text that it speaks of.
 POINTS_AT_TEXT = lazy_pattern(
-    r"(?i)\b(?:this|these|that|following|below|above|wrote|says?|said)\b|:"
+    r"(?i)\b(?:this|these|that|following|below|above|wrote|says?|said"
+    r"|translate|rewrite|rephrase|proofread|summari[sz]e|prompt)\b|:"
 )
 
 
@@ -14774,7 +14827,8 @@ def requests_in(prompt: str) -> list[Wish]:
     is_whole = is_all_typed and not others
     is_closing = is_all_typed and others == sentences[:1] and "\n" not in prompt.strip()
     is_closing = is_closing and not POINTS_AT_TEXT.search(" ".join(others))
-    is_asked_about = any(is_question(other) and POINTS_AT_TEXT.search(other) for other in others)
+    pointers = [other.rstrip(":") for other in others[:1]] + [*filter(is_question, others)]
+    is_asked_about = any(map(POINTS_AT_TEXT.search, pointers))
     is_opening = prompt.replace("**", "").lstrip().startswith(tuple(sentences[:1]))
     for _, wish in found:
         is_opening = is_opening and wish is not None and not is_asked_about
@@ -17397,7 +17451,21 @@ class PastSession:
     def is_marked(self, store: Store, agent: Agent, name: str) -> bool:
         """Whether it was private, or is a fork or a subagent of a session that was."""
         with open_transcript(self.path) as lines:
-            return bool(PrivateMarks(store).kind_of(agent, name, lines))
+            told = itertools.chain(lines, self.forebears())
+            return bool(PrivateMarks(store).kind_of(agent, name, told))
+
+    def forebears(self) -> Iterator[bytes]:
+        """The first lines of the sessions that it descends from. Codex names only the parent."""
+        path: Path | None = self.path
+        for _ in range(ANCESTORS):
+            if path:
+                with open_transcript(path) as lines:
+                    yield (header := next(iter(lines), b""))
+                parent = first_text(
+                    as_dict(as_dict(parse_object(header)).get("payload")), "forked_from_id"
+                )
+                files = INSTALLERS[CODEX.name].home().glob(f"*sessions/**/*{parent}.jsonl*")
+                path = next(files, None) if UUID.match(parent) else None
 
     def read_into(self, session: Session, origin: Origin, project: Project) -> None:
         plain = self.name.removesuffix(".zst")  # as it will be if the session is resumed
@@ -19889,6 +19957,11 @@ class LeftToUser(AiMemoryError):
         self.reply = {"suggestion": suggestion, "note": str(self)}
 
 
+def require_user(caller: Card | None, what: str) -> None:
+    if caller is not None:
+        raise AiMemoryError(f"only the user can {what}; ask them to, in a terminal of their own")
+
+
 class Operations:
     """All that can be asked of one project, whether by command, over MCP or on the web."""
 
@@ -19912,6 +19985,8 @@ class Operations:
     ) -> Self:
         """The project of that name or id, or else the one at `cwd`."""
         wiki.store.check_format()
+        if os.access(wiki.store.folder, os.W_OK):
+            sweep_known_values(wiki.store)  # only a value learned a moment ago leaves it any work
         operations = cls(wiki, find_scope(wiki.store, project, cwd, creates), caller)
         operations.folder = cwd
         return operations
@@ -19935,12 +20010,6 @@ class Operations:
             == "private"
         ):
             raise AiMemoryError("this session is private, so nothing was stored")
-
-    def require_user(self, what: str) -> None:
-        if self.caller is not None:
-            raise AiMemoryError(
-                f"only the user can {what}; ask them to, in a terminal of their own"
-            )
 
     def stored_words(self, text: str) -> str:
         """What is redacted here is learned. An agent's words are doubted, as in its session."""
@@ -20333,7 +20402,7 @@ class Operations:
         """Before an agent writes or deletes a page, either version of which may be a rule."""
         proposals: list[tuple[Proposal, Memory]] = []
         for known in self.wiki.memories(self.scope.members, dead_too=True):
-            if known.rule and known.path == name:
+            if known.rule and CONFLICT_MARK.sub("", known.path) == CONFLICT_MARK.sub("", name):
                 proposals.append(("forget", known))
         if (made := memory_of(page_from(self.scope.id, name, utf8(page), 0))) and made.rule:
             proposals.append(("rule", made))
@@ -20437,7 +20506,7 @@ class Operations:
 
     def accept_suggestion(self, wanted: str, text: str = "") -> tuple[Suggestion, Memory]:
         """As it stands, or in other words. Returns it, and the memory that was kept or dropped."""
-        self.require_user("accept a suggestion")
+        require_user(self.caller, "accept a suggestion")
         suggestion = self.suggestion(wanted)
         home = self.globally() if suggestion.home == GLOBAL else self
         if suggestion.action == "forget":
@@ -20448,7 +20517,7 @@ class Operations:
 
     def dismiss_suggestion(self, suggestion_id: str, stands: bool = True) -> None:
         """One that every project is shown is dismissed for them all."""
-        self.require_user("dismiss a suggestion")
+        require_user(self.caller, "dismiss a suggestion")
         entry = {"kind": "dismissal", "of": safe_name(suggestion_id, 8), "stands": stands}
         is_global = any(read_log(self.store, GLOBAL, MEMORY_LOG, having=suggestion_id))
         append_to_log(self.store, GLOBAL if is_global else self.scope.id, MEMORY_LOG, entry)
@@ -20519,7 +20588,7 @@ class Operations:
         return reports_of(MemoryLog(self.store, self.scope.members))
 
     def undo(self, wanted: str) -> tuple[Report, list[str]]:
-        self.require_user("undo a change to the memories")
+        require_user(self.caller, "undo a change to the memories")
         undone = undo_revision(self.scope, wanted)
         self.reindex()
         return undone
@@ -23553,7 +23622,7 @@ def command_install_mcp(store: Store, options: Options) -> None:
     {
         **TARGET_FLAG,
         "--print": switch("print the text, and write nothing"),
-        "--no-skills --apply": switch(argparse.SUPPRESS),
+        "--apply --no-skills": switch(argparse.SUPPRESS),
     },
 )
 def command_install_instructions(store: Store, options: Options) -> None:
@@ -23994,6 +24063,8 @@ def command_projects(store: Store, options: Options) -> None:
     changes = {"merge": merge_projects, "rename": rename_project}
     if len(options.names) != (2 if options.action in changes else 0):
         raise AiMemoryError("use `projects merge FROM INTO` or `projects rename OLD NEW`")
+    if options.action in ("merge", "undo"):  # either moves rules between projects
+        require_user(agent_at_the_shell(), "merge projects, or undo that")
     if options.action in changes:
         done = changes[options.action](store, *options.names)
         tell(options.json, {"done": done}, f"{done} `projects undo` takes that back.")
@@ -24205,8 +24276,6 @@ def command_serve(store: Store, options: Options) -> None:
 )
 def command_remember(store: Store, options: Options) -> None:
     project = project_for(store, options, creates=True)
-    if options.rule and options.fact:
-        raise AiMemoryError("give --rule or --fact, not both")
     as_rule = options.rule if options.rule or options.fact else None
     memory = project.remember(" ".join(options.text), options.type, options.pin, as_rule)
     similar = project.similar_to(memory)
@@ -24371,8 +24440,7 @@ def command_redact(store: Store, options: Options) -> None:
 def require_consent(options: Options, what: str, takes: list[str]) -> None:
     shown = "\n  - ".join((f"Erasing {what} takes, for good:", *takes))
     print(ESCAPES.sub("", shown), file=sys.stderr if options.json else sys.stdout, flush=True)
-    if agent_at_the_shell():
-        raise AiMemoryError("only the user can erase; ask them to, in a terminal of their own")
+    require_user(agent_at_the_shell(), "erase")
     if not options.confirm and not (is_interactive() and confirm("Erase it?", usually=False)):
         raise AiMemoryError(f"nothing was erased; add --confirm to erase {what}")
 
@@ -24631,6 +24699,8 @@ def command_import_rust(store: Store, options: Options) -> None:
 )
 def command_sync(store: Store, options: Options) -> None:
     answer = "restore" if options.restore else "delete" if options.confirm else ""
+    if answer or options.remote:
+        require_user(agent_at_the_shell(), "choose a remote, or what a sync deletes or restores")
     with exclusively(store, "sync"):
         sync = Sync(store, options.remote, None if is_interactive() else UNATTENDED_SECONDS, answer)
         sync.run()
@@ -24674,6 +24744,7 @@ def command_backup(store: Store, options: Options) -> None:
     },
 )
 def command_restore(store: Store, options: Options) -> None:
+    require_user(agent_at_the_shell(), "restore a backup")
     count = restore_backup(store, native_path(options.source), options.force)
     kept = finish_restore(store)
     create_store(store)
@@ -24790,12 +24861,18 @@ FLAGS_THAT_NEED = (
     ("forget", "--text", "--purge"),
     ("forget", "--confirm", "--purge"),
     ("rules", "--target", "--write"),
+    ("bridge", "--apply", "sync"),
 )
 FLAGS_THAT_CLASH = (
-    ("", "--global", "--project"),
-    ("", "--all-projects", "--project"),
-    ("sync", "--restore", "--confirm"),
+    *(("", one, other) for one in ("--global", "--all-projects") for other in SCOPE_FLAGS),
     *(("handoff", "--full", other) for other in ("--list", "--import")),
+    *(("uninstall", "--target", f"--only {part}") for part in ("hooks", "mcp")),
+    ("sync", "--restore", "--confirm"),
+    ("remember", "--rule", "--fact"),
+    ("read-page", "QUERY", "--path"),
+    ("session", "ID", "--session-id"),
+    ("install-instructions", "--print", "--target"),
+    ("install-instructions", "--print", "--apply"),
 )
 EXAMPLES = """\
 For example:
@@ -24896,8 +24973,10 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> Options
 
 def needless_flag(options: Options) -> str:
     """Whoever gives a flag counts on it, so one that would do nothing is an error."""
-    names = {"is_global": "global", "all_projects": "all-projects", "source": "import"}
-    given = {f"--{names.get(name, name)}" for name, value in vars(options).items() if value}
+    spellings = {"is_global": "--global", "source": "--import", "query": "QUERY", "id": "ID"}
+    values = vars(options)
+    given = {spellings.get(n, "--" + n.replace("_", "-")) for n, value in values.items() if value}
+    given |= {values.get("action", ""), f"--only {values.get('only')}"}
     for command, flag, needed in FLAGS_THAT_NEED:
         if options.command == command and flag in given and needed not in given:
             return f"{flag} works only with {needed}"
