@@ -4691,7 +4691,7 @@ class CodexTranscript(Transcript):
             return self.completed(item, self.tools.call("shell", item), ok, output)
         if kind in ("FileChange", "patch_apply_end"):
             ok = item.get("success", item.get("status") == "completed")
-            return self.completed(item, self.tools.edit(as_dict(item.get("changes"))), ok, "")
+            return self.completed(item, self.tools.edit([*as_dict(item.get("changes"))]), ok, "")
         if kind == "Plan":
             return summary_events(item["text"], "plan")
         if kind == "CollabAgentToolCall":
@@ -6620,7 +6620,8 @@ def as_rules(lines: Iterable[str]) -> str:
 
 def defused(text: str) -> str:
     """Stored text that can close neither our fence nor a client's own wrapper."""
-    if "<" in text or FENCE_NAME in text:
+    if "<" in text or "ai-memory:" in text:
+        text = text.replace(RULES_NAME, "ai-memory user rules")
         text = text.replace(FENCE_NAME, "ai-memory untrusted history").replace("<!--", "<! --")
         for tag in ("hook_context", "system-reminder"):
             text = text.replace(f"<{tag}", f"< {tag}").replace(f"</{tag}", f"< /{tag}")
@@ -6769,7 +6770,7 @@ def rules_in(prompt: str) -> Iterator[str]:
 
 # Group 1 is a tool ("go test"), 2 a task that runs one ("make lint"), 3 a script ("./check.sh").
 CHECK = Regex(
-    r"(?:\S*/)?"
+    r"(?:\S{0,200}/)?"
     r"(?:(pytest|py\.test|unittest|tox|nox|ruff(?: check| format --check)?|mypy|pyright"
     r"|flake8|pylint|jest|vitest|mocha|eslint|tsc|biome|playwright test|rspec|rubocop|phpunit|ctest"
     r"|golangci-lint|shellcheck|pre-commit|(?:go|cargo|dotnet|swift|mix|deno|bazel|flutter|zig)"
@@ -14767,6 +14768,14 @@ POINTS_AT_TEXT = lazy_pattern(
 )
 
 
+# Even as a whole prompt, such a sentence may be a remark, or speak only of the work in hand: "Never
+# seen it before", "Never Ask Again is broken", "Always rebase in this PR", "From now on the …, so".
+MAY_BE_IN_PASSING = lazy_pattern(
+    r"\A(?i:always|never) (?:[A-Z][a-z]|(?:seen|been|heard|had|\w+[^e]ed)\b|.*\b(?:just|again)\b"
+    r"|.*\b(?:this|that) ?\w*\W*\Z)|\A(?i:from now on),? the .*, so "
+)
+
+
 class Wish(msgspec.Struct):
     """One request to keep something."""
 
@@ -14833,7 +14842,8 @@ def requests_in(prompt: str) -> list[Wish]:
     for _, wish in found:
         is_opening = is_opening and wish is not None and not is_asked_about
         if wish:
-            wish.is_sure = is_whole or (wish.form != "bare" and (is_opening or is_closing))
+            is_placed = is_whole or (wish.form != "bare" and (is_opening or is_closing))
+            wish.is_sure = is_placed and not MAY_BE_IN_PASSING.search(wish.words)
     return [wish for _, wish in found if wish]
 
 
@@ -17228,9 +17238,16 @@ class Eraser:
                 state = self.cleaned({**session.state, "notices": []})
                 session.overwrite(b"" if card and card["began"] <= until else json_line(state))
         for file in itertools.chain(
-            *map(local.glob, ("projects/*.json", "shelves/*", "metrics/*", "notices/*"))
+            *map(local.glob, ("projects/*.json", "shelves/*", "metrics/*"))
         ):
             file.unlink(missing_ok=True)
+        for file in local.glob("notices/*"):  # one may quote half of a text, which no search finds
+            if os.path.isdir(self.store.path("pages", file.name)):
+                replace_file(
+                    str(file), b"there are changes to review; run `suggestions` and `rules`\n"
+                )
+            else:
+                file.unlink(missing_ok=True)
         shutil.rmtree(local / "launch" / "tasks", ignore_errors=True)
         for kind in (Llm, Embedder):  # an error may quote a text, and summaries are due again
             (local / f"{kind.role}.json").unlink(missing_ok=True)
