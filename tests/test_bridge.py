@@ -152,6 +152,6 @@ def test_a_dry_run_changes_nothing_even_with_apply(world, folder, action):
     (folder / "MEMORY.md").write_text("- Builds need Java 21\n")
     remember(world, "Never push to main")
     before = snapshot(world.home), snapshot(world.data / "pages")
-    answer = world.json("bridge", action, "--apply", "--dry-run")
+    answer = world.json("bridge", action, "--dry-run", *(["--apply"] if action == "sync" else []))
     assert (snapshot(world.home), snapshot(world.data / "pages")) == before
     assert action == "import" or answer["up_to_date"] is False

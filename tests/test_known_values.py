@@ -342,3 +342,10 @@ def test_an_exported_task_leaves_out_an_earlier_request_on_other_work(world):
     assert OAUTH in exported["text"] and "landlord" not in exported["text"]
     assert "--full" in exported["held_back"][0]
     assert "landlord" in world.json("handoff", "--export", "-", "--full")["text"]
+
+
+def test_a_table_of_long_names_under_a_telling_word_is_read_in_time(world):
+    """A pattern once took minutes over such names, so the hook gave up and lost the reply."""
+    name = "TestListOrphanedSessionStates_RecentSessionNotOrphanedOrEvenOlderThanThat_with_more"
+    leave(world, "Run the tests", f"| Token | Result |\n| {name.lower()} | ok |\n| {name} | ok |")
+    assert name in world.texts("reply")[0]

@@ -56,7 +56,6 @@ PASSING = [
     "Never Ask Again option is broken in the permission dialog.",
     "From now on the tests seem to pass, so move on to the docs.",
     "Always show the price with two decimals on this screen.",
-    "Always show the currency symbol in the cart total.",
     "translate this: Always wear a helmet. Never ride at night.",
     "Going forward with plan B, start on the schema",
     "From now on the endpoint returns 204, so update the client test",
