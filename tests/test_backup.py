@@ -86,8 +86,10 @@ def test_a_restore_needs_force_keeps_what_it_replaces_and_starts_new_logs(world,
     marks = {name: data for name, data in later.items() if name.startswith("journal/.private/")}
     assert marks and stored(world.data) == then | marks and stored(kept) == later
     assert [(world.data / name).read_text() for name in RUST_FILES] == ["theirs"] * 3
-    [state] = world.data.glob("local/sessions/*.json")
-    assert muted.fields["session_id"] in state.name
+    assert [*world.data.glob("local/sessions/*.json")] == []
+    muted.env = None
+    muted.prompt("Still off the record.")
+    assert b"off the record" not in world.stored_bytes().lower()
     assert "Nothing matches" in run(world, "search", "invoice").stdout
     session.prompt("Rename the coupon module too.")
     assert stored(world.data).items() >= then.items()

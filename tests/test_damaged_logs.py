@@ -273,7 +273,8 @@ def test_the_server_answers_and_goes_on_with_its_slow_work(ruined):
     with Server(ruined) as server:
 
         def pages():
-            return [*ruined.data.glob("pages/*/sessions/*invoice*.md")]
+            files = ruined.data.glob("pages/*/sessions/*.md")
+            return [file for file in files if b"Print an invoice" in file.read_bytes()]
 
         eventually(lambda: pages() or server.errors.read_bytes())
         assert pages()

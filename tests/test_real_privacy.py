@@ -29,16 +29,19 @@ def machine(tmp_path):
 
 def test_codex_gets_the_task_and_the_rule_but_no_secret_and_nothing_private(machine):
     (machine.project / "deploy.conf").write_text(f"SMTP_PASSWORD={FILED}\n")
-    with desk_of(machine) as desk:  # a script's prompt lays down no rule
+    with desk_of(machine) as desk:  # not `claude -p`, as a script lays down no rule
         turn(desk, claude := desk.open("claude-code"), f"From now on, {RULE}.", "Understood.")
+        desk.script(
+            {"say": f"I will log in with {TYPED}.", "shell": f"echo {TYPED} | wc -c"},
+            {"shell": "cat deploy.conf"},
+            {"say": f"The database accepts {TYPED}, and mail takes {FILED}. Discounts are next."},
+        )
+        claude.ask(f"Fix the cart total. Use DB_PASSWORD={TYPED} there.", until="Discounts are")
         claude.quit()
-    work = [
-        {"say": f"I will log in with {TYPED}.", "shell": f"echo {TYPED} | wc -c"},
-        {"shell": "cat deploy.conf"},
-        {"say": f"The database accepts {TYPED}, and mail takes {FILED}. Discounts are next."},
-    ]
-    machine.play("claude-code", f"Fix the cart total. Use DB_PASSWORD={TYPED} for staging.", work)
-    machine.play("claude-code", HIDDEN, [{"say": "The zebracorn costs 9."}], env=PRIVATE)
+        turn(desk, private := desk.open("claude-code", env=PRIVATE), HIDDEN, "It costs 9.")
+        private.quit()
+    (machine.home / ".codex" / "config.toml").unlink()  # the desk's, which names its own model
+    machine.trust(machine.codex_hooks())
     machine.run("maintain")
 
     [handoff] = machine.play("codex")

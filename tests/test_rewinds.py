@@ -113,6 +113,7 @@ def qwen_code(world):
 
     def turn_in_both(prompt, parent, *rest):
         log.line("user", parentUuid=parent, message={"role": "user", "parts": [{"text": prompt}]})
+        session.fields["submitted_prompt"] = prompt
         turn(session, prompt, *rest)
 
     turn_in_both(FIRST, None, "Fixed.")

@@ -341,7 +341,7 @@ def command_in_opencode(world):
 
 
 def command_in_qwen(world):
-    session = begun(world.session("qwen-code"))
+    session = begun(world.session("qwen-code", submitted_prompt=f"{GOAL} {OWN_RULE}"))
     session.send("user-prompt-submit", prompt=TEMPLATE, submitted_prompt="/review the VAT line")
 
 
