@@ -35,7 +35,7 @@ PARTS = ["power", "crowd", "rush", *VICTIMS]
 def crowd(world, events):
     """Parallel hooks, four to a session, while a server and `maintain` work on the same store."""
     sessions = [world.session() for _ in range(HOOKS // 4)]
-    texts = [f"make part{number:05}" for number in range(events)]
+    texts = [f"make part-{number:05}" for number in range(events)]
     finished = threading.Event()
 
     def send(number):

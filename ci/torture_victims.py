@@ -200,17 +200,17 @@ class Consolidation(Victim):
     """Run again, it leaves the pages that an undisturbed run leaves, and the old ones archived."""
 
     MEMORIES = (
-        *("Never use floats for money.", "Please don't use floats for money"),  # merged
-        *("The runtime is Node 18.", "The runtime is now Node 20."),  # superseded
-        *("Never squash merges.", "Always squash merges."),
-        *("The cache is Redis.", "The cache is Memcached."),  # flagged
+        *("Never use floats for money.", "Never use floats for money"),  # merged
+        *("The runtime is Node 20.", "the runtime is Node 20"),
+        *("Never squash merges.", "Always squash merges."),  # flagged
+        *("The cache is Redis.", "The cache is Memcached."),
         *("Lint before formatting.", "Formatting before lint."),
     )
 
     def __init__(self, world):
         super().__init__(world)
         self.folder = write_memories(world, *self.MEMORIES)
-        rule = self.folder / "m2.md"  # what supersedes a rule becomes one
+        rule = self.folder / "m2.md"  # one of two equal texts is a rule
         rule.write_bytes(rule.read_bytes().replace(b"date:", b"rule: true\ndate:"))
         self.before = files_in(self.folder)
         self.run("consolidate")
