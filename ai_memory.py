@@ -19990,6 +19990,8 @@ class Operations:
         self.caller = caller
         self.folder = ""  # where the caller works, if that is known
         self.wall: Scope | None = None  # the one project that the caller may write to, if so
+        if os.access(self.store.folder, os.W_OK):
+            sweep_known_values(self.store)  # only a value learned a moment ago leaves it any work
 
     @classmethod
     def on(
@@ -20002,8 +20004,6 @@ class Operations:
     ) -> Self:
         """The project of that name or id, or else the one at `cwd`."""
         wiki.store.check_format()
-        if os.access(wiki.store.folder, os.W_OK):
-            sweep_known_values(wiki.store)  # only a value learned a moment ago leaves it any work
         operations = cls(wiki, find_scope(wiki.store, project, cwd, creates), caller)
         operations.folder = cwd
         return operations
