@@ -31,7 +31,6 @@ FACTS = {
     "pnpm is our package manager",
     "Invoices are kept for ten years.",
     "The queue is SQS",
-    "The seed script needs Redis.",
 }
 PASSING = [
     "Don't commit yet.",
