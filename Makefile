@@ -22,7 +22,7 @@ dist/ai-memory: ai_memory.py build.spec $(READY)
 	$(BIN)/python $(FREEZE) --workpath build/native build.spec
 
 demo: build
-	$(BIN)/python ci/demo.py dist/ai-memory
+	$(BIN)/python -m ci.release.demo dist/ai-memory
 
 test: build
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not real_cli and not system"
@@ -43,29 +43,29 @@ lint: $(READY)
 	$(BIN)/python ci/complexity.py
 
 bench: build
-	$(BIN)/python ci/bench.py
-	$(BIN)/python ci/bench_search.py
+	$(BIN)/python -m ci.bench.hooks
+	$(BIN)/python -m ci.bench.search
 
 QUESTIONS ?= ../shared/search/locomo-half.json
 search-score: build
-	$(BIN)/python ci/search_score.py $(QUESTIONS)
+	$(BIN)/python -m ci.score.search $(QUESTIONS)
 
 rule-score: build
-	$(BIN)/python ci/rule_score.py
+	$(BIN)/python -m ci.score.rules
 
 recall-score: build
-	$(BIN)/python ci/recall_score.py
+	$(BIN)/python -m ci.score.recall
 
 torture: build
-	$(BIN)/python ci/torture.py $(TORTURE_FLAGS)
+	$(BIN)/python -m ci.torture.run $(TORTURE_FLAGS)
 
 fuzz: build
-	$(BIN)/python ci/fuzz.py --seconds 300
+	$(BIN)/python -m ci.torture.fuzz --seconds 300
 
 # SHARED is a folder with sessions/ and histories/ (see docs/figures.md).
 SHARED ?= ../shared
 score: build
-	$(BIN)/python ci/score.py $(SHARED) $(SCORE_FLAGS)
+	$(BIN)/python -m ci.score.handoffs $(SHARED) $(SCORE_FLAGS)
 
 $(WINE)/ready: ci/install-windows-python.sh $(READY)
 	ci/install-windows-python.sh </dev/null
@@ -82,7 +82,7 @@ CASES ?= 1
 EVERY ?= 1
 test-windows: build-windows test-system
 	$(WINE_PYTHON) -m pytest -q -n auto -m "not real_cli and not system" \
-		--dist worksteal -p ci.sample_cases --cases $(CASES) --every $(EVERY) </dev/null
+		--dist worksteal -p tests.support.sample_cases --cases $(CASES) --every $(EVERY) </dev/null
 
 $(TOOLS)/ready:
 	ci/install-conda.sh $(TOOLS) powershell actionlint shellcheck
@@ -93,15 +93,15 @@ test-system: build build-windows $(TOOLS)/ready
 	$(BIN)/python -m pytest -q -n auto -m system
 
 bench-windows: build-windows
-	$(WINE_PYTHON) ci/bench_windows.py dist/ai-memory.exe </dev/null
+	$(WINE_PYTHON) -m ci.bench.windows dist/ai-memory.exe </dev/null
 
 lint-ci: $(TOOLS)/ready
 	$(TOOLS)/bin/actionlint -shellcheck $(TOOLS)/bin/shellcheck
-	$(TOOLS)/bin/shellcheck .ci/run ci/*.sh
+	$(TOOLS)/bin/shellcheck .ci/run ci/*.sh ci/release/*.sh
 
 # The .exe is included once it has been built, and is then kept as fresh as the other.
 dist: build $(wildcard dist/ai-memory.exe)
-	$(BIN)/python ci/dist.py
+	$(BIN)/python -m ci.release.dist
 
 clean:
 	rm -rf build dist

@@ -1,6 +1,6 @@
 import pytest
 
-from harness import BINARY, PROGRAM, World
+from tests.support.harness import BINARY, PROGRAM, World
 
 
 @pytest.fixture(scope="session")

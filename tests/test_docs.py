@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import ai_memory
-from harness import BINARY, ROOT, WINDOWS
+from tests.support.harness import BINARY, ROOT, WINDOWS
 
 pytestmark = pytest.mark.skipif(WINDOWS, reason="the same on every system, and slow under Wine")
 
@@ -106,6 +106,6 @@ def test_the_guide_stays_short():
 
 
 def test_the_readmes_handoff_is_what_the_demo_prints_and_nothing_is_left_behind(world):
-    printed = world.run(ROOT / "ci" / "demo.py", BINARY, program=sys.executable).stdout
+    printed = world.run(ROOT / "ci" / "release" / "demo.py", BINARY, program=sys.executable).stdout
     example = re.search(r"(?s)## Current task.*?(?=```)", README.read_text("utf-8"))[0]
     assert example in printed and [*world.temp.iterdir()] == []

@@ -13,7 +13,7 @@ import platformdirs
 import pytest
 
 import ai_memory
-from harness import ROOT
+from tests.support.harness import ROOT
 
 SOURCE = (ROOT / "ai_memory.py").read_text(encoding="utf-8")
 ABOVE_THE_GATE, BELOW_THE_GATE = re.split("(?m)^# --- The gate.*", SOURCE)

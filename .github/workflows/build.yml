@@ -40,7 +40,7 @@ jobs:
         if: runner.os == 'Windows'
         shell: pwsh
         run: Set-ItemProperty HKLM:\SYSTEM\CurrentControlSet\Control\FileSystem LongPathsEnabled 0
-      - run: ci/release.sh
+      - run: ci/release/build.sh
       - name: Check it on glibc 2.17
         if: runner.os == 'Linux'
         run: docker run --rm -v "$PWD/dist:/dist:ro" centos:7 /dist/ai-memory doctor --fix

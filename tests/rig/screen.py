@@ -27,7 +27,7 @@ from pathlib import Path
 import pyte
 import tomlkit
 
-from rig.mock_model import SIDE_REPLY, MockModel, offered_tools
+from tests.rig.mock_model import SIDE_REPLY, MockModel, offered_tools
 
 PROGRAMS = Path(__file__).resolve().parents[2] / ".cache" / "clients" / "node_modules" / ".bin"
 DUMMY_KEY = "dummy-key"

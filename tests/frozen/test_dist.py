@@ -1,0 +1,96 @@
+"""The release zip, used as someone with no Python would use it."""
+
+import ast
+import hashlib
+import json
+import plistlib
+import re
+import shutil
+import subprocess
+import sys
+import types
+import zipfile
+
+import pytest
+
+import ai_memory
+from tests.support.harness import BINARY, PROGRAM, ROOT, WINDOWS, World
+from tests.support.mock_provider import MockProvider
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    output = tmp_path_factory.mktemp("release")
+    command = [sys.executable, ROOT / "ci" / "release" / "dist.py", BINARY, "--output", output]
+    done = subprocess.run(command, input=b"", capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return next(output.glob("*.zip"))
+
+
+def test_from_the_zip_to_a_handoff_with_no_python(release, tmp_path):
+    world, download = World(tmp_path.resolve()), tmp_path / "Down loads"
+    world.env |= {"PATH": str(world.temp), "AI_MEMORY_DATA_DIR": None}
+    with zipfile.ZipFile(release) as archive:
+        archive.extractall(download)
+        (download / PROGRAM).chmod(archive.getinfo(PROGRAM).external_attr >> 16)  # as unzip does
+    (world.home / ".claude").mkdir()
+    advice = world.run("init", program=download / PROGRAM).stdout
+    world.run(*re.search("install-hooks .*--apply", advice)[0].split(), program=download / PROGRAM)
+    shutil.rmtree(download)
+
+    hooks = json.loads((world.home / ".claude" / "settings.json").read_bytes())["hooks"]
+    for event, fields in (("UserPromptSubmit", {"prompt": "Fix the cart"}), ("SessionStart", {})):
+        handler = hooks[event][0]["hooks"][0]
+        payload = json.dumps({"session_id": event, **fields}).encode()
+        done = world.run(*handler["args"], program=handler["command"], stdin=payload)
+    assert "Fix the cart" in json.loads(done.stdout)["hookSpecificOutput"]["additionalContext"]
+
+
+def test_name_and_checksum(release):
+    assert release.name == f"ai-memory-{ai_memory.__version__}-{ai_memory.platform_name()}.zip"
+    checksum = hashlib.sha256(release.read_bytes()).hexdigest()
+    assert release.with_name("SHA256SUMS").read_bytes() == f"{checksum}  {release.name}\n".encode()
+
+
+def test_quick_start_and_licences(release):
+    bundled = ["python", "python-incorporated", "pyinstaller", "msgspec", "platformdirs"]
+    bundled += ["portalocker", "ruamel.yaml", "truststore", "urllib3"]
+    bundled += ["vcruntime"] if WINDOWS else []
+    with zipfile.ZipFile(release) as archive:
+        for name in ("LICENSE.txt", *(f"licenses/{name}.txt" for name in bundled)):
+            assert re.search(rb"(?i)copyright|licen[sc]e", archive.read(name)), name
+        for_tests_only = {f"licenses/{name}.txt" for name in ("pytest", "PyYAML", "pywin32")}
+        assert for_tests_only.isdisjoint(archive.namelist())
+        quick_start = archive.read("QUICKSTART.txt").decode()
+    assert "ai-memory.exe init" in quick_start
+    assert len(quick_start.splitlines()) <= 60
+
+
+def test_the_frozen_program_gets_as_far_as_a_tls_handshake(world):
+    """It imports truststore first, which asks each system in its own way."""
+    with MockProvider() as plain:
+        variables = plain.env(base_url=plain.url.replace("http:", "https:"))
+        done = world.run("llm-test", env=variables, check=False)
+    assert done.returncode == 1 and "[SSL" in done.stderr, done.stderr
+
+
+# What truststore does as it is imported on macOS, without the modules that the build leaves out.
+READ_MAC_VERSION = """
+import builtins, os, platform, sys
+sys.modules.update(dict.fromkeys(sys.argv[2:]))
+os.path.exists, opened = lambda _: True, open
+builtins.open = lambda _, mode: opened(sys.argv[1], mode)
+print(platform.mac_ver()[0])
+"""
+
+
+@pytest.mark.skipif(WINDOWS, reason="it needs os.uname")
+def test_the_mac_build_keeps_what_reads_the_systems_version(tmp_path):
+    spec = ast.parse((ROOT / "build.spec").read_bytes())
+    [listed] = (n.value for n in spec.body if ast.unparse(n).startswith("UNUSED_MODULES ="))
+    left_out = eval(ast.unparse(listed), {"sys": types.SimpleNamespace(platform="darwin")})
+    (plist := tmp_path / "SystemVersion.plist").write_bytes(
+        plistlib.dumps({"ProductVersion": "15.1"})
+    )
+    command = [sys.executable, "-c", READ_MAC_VERSION, plist, *left_out]
+    assert subprocess.check_output(command, text=True) == "15.1\n"

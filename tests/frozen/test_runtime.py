@@ -1,0 +1,151 @@
+"""Upgrading the unpacked runtime, and clearing up after killed runs of the single file."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ai_memory
+from tests.support.harness import BINARY, PROGRAM, ROOT, WINDOWS
+
+NEWER = "9" + ai_memory.__version__[1:]  # as long as ours, to take its place in compiled code
+
+
+def relabelled(world):
+    """The unpacked program under another version and another build's name, with no build."""
+    folder = shutil.copytree(world.hook_program.parent, world.folder / "newer")
+    [old] = folder.glob("lib-*")
+    library = old.rename(folder / "lib-ffffffffffff")
+    changes = {library / ai_memory.HOOK_CODE: (ai_memory.__version__, NEWER)}
+    for file in (folder / PROGRAM, library / "launcher", library / "_ai_memory_build.pyc"):
+        changes[file] = (old.name, library.name)
+    for file, (before, after) in changes.items():
+        assert before.encode() in file.read_bytes(), file
+        file.write_bytes(file.read_bytes().replace(before.encode(), after.encode()))
+    return folder / PROGRAM
+
+
+def rebuilt(world):
+    """It takes a minute, and alone shows that another build gets another folder."""
+    folder = world.folder / "newer"
+    source = (ROOT / "ai_memory.py").read_text(encoding="utf-8")
+    source = source.replace(f'"{ai_memory.__version__}"', f'"{NEWER}"', 1)
+    folder.mkdir()
+    (folder / "ai_memory.py").write_text(source, encoding="utf-8")
+    shutil.copy(ROOT / "build.spec", folder)
+    env = os.environ | {"PYINSTALLER_CONFIG_DIR": str(folder / "cache")}
+    command = [sys.executable, "-m", "PyInstaller", "build.spec"]
+    done = subprocess.run(command, input=b"", capture_output=True, cwd=folder, env=env)
+    assert done.returncode == 0, done.stderr
+    return folder / "dist" / PROGRAM
+
+
+def hooks_during(world, job):
+    """Run hooks one after another until `job` is done, and return their commands."""
+    session, commands = world.session(), []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job)
+        while not running.done() or not commands:
+            commands.append(f"make part{len(commands)}")
+            try:
+                session.shell(commands[-1])
+            except (FileNotFoundError, AssertionError) as error:
+                # Windows can only rename a running launcher away, and then put the new one there.
+                is_between = isinstance(error, FileNotFoundError) or "PKG archive" in str(error)
+                assert WINDOWS and is_between, error
+                commands.pop()
+        running.result()
+    return commands
+
+
+@contextlib.contextmanager
+def long_command(world, program):
+    """A command that is still running, since it waits for an agent that waits for input."""
+    tools = world.folder / "tools"
+    tools.mkdir(exist_ok=True)
+    agent = tools / ("claude.cmd" if WINDOWS else "claude")
+    agent.write_text("@echo up\n@set /p x=\n@exit 0" if WINDOWS else "#!/bin/sh\necho up\nread x\n")
+    agent.chmod(0o755)
+    env = world.env | {"PATH": str(tools) + os.pathsep + world.env["PATH"]}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([program, "run", "claude"], env=env, **pipes) as process:
+        assert process.stdout.readline().strip() == b"up"
+        yield process
+        process.communicate(b"done\n")
+
+
+@pytest.mark.parametrize("made", [relabelled, pytest.param(rebuilt, marks=pytest.mark.system)])
+def test_a_newer_build_upgrades_in_place_while_it_is_in_use(world, made):
+    install = ("install-hooks", "--agent", "codex", "--apply")
+    newer, hooks = made(world), world.home / ".codex" / "hooks.json"
+    world.run(*install)
+    before, launcher = hooks.read_bytes(), next(world.data.glob(f"runtime/*/{PROGRAM}"))
+    previous, world.hook_program = next(launcher.parent.glob("lib-*")), launcher
+    oldest = shutil.copytree(previous, previous.with_name("lib-000000000000"))
+
+    with long_command(world, launcher) as running:
+        commands = hooks_during(world, lambda: world.run(*install, program=newer))
+        assert NEWER in world.run("--version", program=launcher).stdout
+    assert running.returncode == 0
+    assert world.texts("command") == commands
+    assert hooks.read_bytes() == before
+    assert previous.exists() and not oldest.exists()
+
+    world.run(*install)  # the older download doesn't undo it
+    assert NEWER in world.run("--version", program=launcher).stdout
+
+
+def unpacked_copies(world):
+    return {path.name for path in world.temp.glob("_MEI*")}
+
+
+def kill_a_hook(world):
+    """Kill the launcher once it has unpacked, as an agent does at its timeout."""
+    earlier = unpacked_copies(world)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([BINARY, "hook"], env=world.env, start_new_session=True, **pipes) as hook:
+        while not any(
+            (world.temp / name / "base_library.zip").exists()
+            for name in unpacked_copies(world) - earlier
+        ):
+            assert hook.poll() is None
+            time.sleep(0.002)
+        hook.kill() if WINDOWS else os.killpg(hook.pid, signal.SIGKILL)
+        hook.communicate()
+
+
+@pytest.mark.parametrize("command", [["status"], ["hook", "--event", "session-start"]])
+def test_what_killed_runs_leave_is_cleared(world, command):
+    for _ in range(3):
+        kill_a_hook(world)
+    assert len(unpacked_copies(world)) == 3
+    world.run(*command, stdin=json.dumps({"session_id": "next"}).encode(), program=BINARY)
+    assert unpacked_copies(world) == set()
+
+
+def test_other_programs_folders_are_untouched(world):
+    kill_a_hook(world)
+    [ours] = unpacked_copies(world)
+    theirs = world.temp / (ours + "x")  # named for a process that is gone, like ours
+    shutil.copytree(world.temp / ours, theirs, ignore=shutil.ignore_patterns("*ai?memory*"))
+    kept_by_hand = shutil.copytree(world.temp / ours, world.temp / "_MEI-copy")
+    files = [*theirs.rglob("*"), *kept_by_hand.rglob("*")]
+    world.run("status", program=BINARY)
+    assert unpacked_copies(world) == {theirs.name, kept_by_hand.name}
+    assert [*theirs.rglob("*"), *kept_by_hand.rglob("*")] == files
+
+
+def test_a_running_command_keeps_its_folder_even_if_its_launcher_was_killed(world):
+    with long_command(world, BINARY) as launcher:
+        launcher.kill()
+        launcher.wait()
+        files = list(world.temp.glob("_MEI*/*"))
+        world.run("status", program=BINARY)
+        assert files and list(world.temp.glob("_MEI*/*")) == files

@@ -1,0 +1,136 @@
+"""Work that passes through several sessions: what a later agent learns of the earlier ones."""
+
+import pytest
+
+from tests.support.harness import assert_in_order, section, task_in, to_do_in
+from tests.support.stories import full_handoff, history_in, quoted, rules_in, status_of, talk
+
+TASK = "Port the invoice renderer to Typst. Never change the PDF margins. Don't push yet."
+
+
+def second_agent(world):
+    """It has been handed a turn of Claude Code's that a limit stopped."""
+    first = world.session()
+    first.prompt(TASK)
+    first.plan({"Port the header": "pending", "Embed the fonts": "pending"})
+    first.edit("invoice.typ")
+    first.shell("pytest", "FAILED test_logo\n1 failed", status=1)
+    first.hit_limit()
+    second = world.session("codex")
+    assert TASK in second.start()
+    return second
+
+
+def test_the_third_agent_learns_the_first_ones_task_rules_and_open_work(world):
+    second = second_agent(world)
+    second.prompt("continue")
+    second.edit("header.typ")
+    second.hit_limit()
+    handoff = world.handoff("gemini-cli")
+    assert handoff.startswith("ai-memory: pending handoff from codex")
+    assert "unfinished" in status_of(handoff)
+    assert_in_order(
+        task_in(handoff),
+        "in an earlier session",
+        quoted(TASK),
+        "test_logo",
+        "> continue",
+        "header.typ",
+    )
+    assert to_do_in(handoff) == ["Port the header", "Embed the fonts"]
+    assert rules_in(handoff) == "- Turn 1: Never change the PDF margins."
+    assert "test_logo" in section(handoff, "Repository")
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        *("Finish the Typst invoice header.", "What was I working on?"),
+        *("続けて", "sigue con eso", "продолжай", "계속해줘"),
+        "Continue where Claude stopped and add tests for each helper that lacks them",
+    ],
+)
+def test_work_is_continued_however_that_is_asked(world, opening):
+    talk(second_agent(world), opening, "I ported the header.").end()
+    assert_in_order(task_in(world.handoff("gemini-cli")), TASK, opening, "I ported the header.")
+
+
+@pytest.mark.parametrize("opening", ["endelea", "jatka siitä mihin jäit"])
+def test_in_any_language_work_is_continued_by_editing_its_files(world, opening):
+    second = second_agent(world)
+    second.prompt(opening)
+    second.edit("invoice.typ")
+    second.reply("I ported the header.")
+    second.end()
+    handoff = world.handoff("gemini-cli")
+    assert_in_order(handoff, "Port the invoice renderer", "I ported the header.")
+    assert "Never change the PDF margins." in rules_in(handoff)
+    assert not section(handoff, "Other open tasks")
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        "Why is the login page slow on Safari?",
+        "Add push notifications to Android",
+        "Fix the resume upload on the careers page",
+    ],
+)
+def test_an_unrelated_task_inherits_nothing(world, task):
+    second = talk(second_agent(world), task, "Done.")
+    second.end()
+    handoff = world.run("handoff", second.fields["session_id"]).stdout
+    assert task in task_in(handoff)
+    assert not any(word in handoff for word in ("Typst", "margins", "fonts", "test_logo"))
+    assert [entry["delivery"] for entry in world.json("handoff", "--list")] == ["pending"] * 2
+
+
+@pytest.mark.parametrize(("file", "continues"), [("README.md", False), ("ledger.py", True)])
+def test_editing_the_same_file_is_continuing_unless_every_task_edits_it(world, file, continues):
+    for agent, task in (("claude-code", "Port the nightly job."), ("codex", "Add a dark theme.")):
+        session = world.session(agent)
+        session.start()
+        session.prompt(task)
+        session.edit(file)
+        session.end()
+    own, _, others = world.handoff("gemini-cli").partition("## Other open tasks")
+    assert ("nightly" in own, "nightly" in others) == (continues, not continues)
+
+
+def test_the_first_task_is_history_once_the_second_agent_has_moved_on(world):
+    second = talk(second_agent(world), "continue", "The renderer is ported.")
+    for number in range(6):
+        talk(second, f"Now give invoice layout {number} a footer with the page number.", "Added.")
+    second.end()
+    handoff = world.handoff("gemini-cli")
+    assert_in_order(history_in(handoff), "1. Port the invoice renderer", "The renderer is ported.")
+    assert "Never change the PDF margins." in rules_in(handoff)
+    assert "Typst" not in task_in(handoff) and "Embed the fonts" not in handoff
+    assert quoted(TASK) in full_handoff(world)
+
+
+def test_the_task_outlasts_several_changes_of_agent(world):
+    second = second_agent(world)
+    second.prompt("continue")
+    second.hit_limit()
+    for agent in ("claude-code", "gemini-cli", "codex"):
+        session = world.session(agent)
+        assert TASK in task_in(session.start())
+        session.prompt("continue")
+        session.edit(f"{agent}.typ")
+        session.hit_limit()
+    assert_in_order(
+        task_in(world.handoff()), TASK, "claude-code.typ", "gemini-cli.typ", "codex.typ"
+    )
+
+
+def test_work_finished_next_door_is_told_after_the_user_comes_back(world):
+    first = talk(world.session(), "Add CSV export.", "It works. Still to do: add the BOM header.")
+    second = world.session("codex")
+    second.start()
+    talk(second, "Continue.", "Added the BOM header.").end()
+    first.start("resume")
+    talk(first, "Carry on.", "Nothing else to report.").end()
+    handoff = world.handoff("gemini-cli")
+    assert_in_order(task_in(handoff), "Still to do", "Added the BOM header.", "Nothing else")
+    assert handoff.count("Still to do") == 1

@@ -1,0 +1,100 @@
+"""What a person sees and gets in the interactive Claude Code and Codex, against a mock model."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.real_clients.test_real_clients import LIMITS, Machine, text_in
+from tests.rig.screen import Desk, Window
+from tests.support.harness import BINARY
+from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, listed, sources
+
+pytestmark = [
+    pytest.mark.real_cli,
+    pytest.mark.skipif(sys.platform != "linux", reason="the rig needs a network namespace"),
+]
+
+LEFT = "The callback route is still to do."
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path.resolve())
+
+
+def desk_of(machine):
+    return Desk(machine.home, machine.project, machine.folder, {"TMPDIR": str(machine.temp)})
+
+
+def turn(desk, window, prompt, reply):
+    """Returns all that the model was told."""
+    desk.script({"say": reply})
+    window.ask(prompt, until=reply)
+    return text_in(desk.requests[0])
+
+
+def has_daemon(desk):
+    return any("app-server" in words for words in desk.processes().values())
+
+
+def test_the_rig_waits_for_a_command_that_closes_its_terminal_before_it_exits(tmp_path):
+    script = "read line; exec <&- >&- 2>&-; sleep 1; exit 3"
+    window = Window(["/bin/sh", "-c", script], tmp_path, None)
+    assert window.quit() == 3
+    window.close()
+
+
+def test_after_a_side_question_codex_gets_the_task_says_so_and_can_fetch_it(machine):
+    def run_the_footers_command(request):
+        return {"shell": re.findall(r"`([^`]* handoff \w{8} --full)`", text_in(request))[-1]}
+
+    with desk_of(machine.install()) as desk:
+        for prompt, reply in ((OAUTH, LEFT), ("what does git rerere do?", "It replays merges.")):
+            turn(desk, claude := desk.open("claude-code"), prompt, reply)
+            claude.quit()
+        codex = desk.open("codex")
+        assert LEFT in turn(desk, codex, "continue the OAuth migration", "On it.")
+        codex.wait_for(f"ai-memory: continuing '{OAUTH}' from Claude Code")
+        assert has_daemon(desk)
+        desk.script({"shell": "touch ~/outside"}, run_the_footers_command, {"say": "Read."})
+        codex.ask("Read the whole handoff.", until="Read.")
+        assert not (machine.home / "outside").exists(), "there is no sandbox"
+        output = json.dumps(desk.requests[-1]["input"][-1])
+        assert LEFT in output and "warning" not in output
+    assert (fate_of(machine, OAUTH), fate_of(machine, "what does")) == ("taken", "pending")
+
+
+def test_a_task_that_codex_left_at_its_limit_waits_for_the_window_that_names_it(machine):
+    logo, takeover = "make the logo bigger", "codex ran out, take over the coupons"
+    with desk_of(machine.install()) as desk:
+        codex = desk.open("codex")
+        desk.script({"say": LEFT, "shell": "true"}, {"http_error": 429, "error": LIMITS["codex"]})
+        codex.ask(COUPONS, until="usage limit")
+        second = desk.open("claude-code")
+        second.wait_for(f"ai-memory: showing '{COUPONS}' from Codex")
+        turn(desk, second, logo, "It is 64 px now.")
+        third = desk.open("claude-code")
+        assert LEFT in turn(desk, third, takeover, "On it.")
+        third.wait_for(f"ai-memory: continuing '{COUPONS}' from Codex")
+    took = sources(machine)
+    assert (took[logo], took[takeover]) == ("", listed(machine, COUPONS)["id"])
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_continue_needs_no_hooks_and_no_typing_and_brings_the_whole_dialogue(machine, agent):
+    session = leave(machine, OAUTH, agent="gemini-cli")
+    said = [f"Part {number}: {'thus and so. ' * 300}end" for number in range(14)]
+    for words in said:
+        session.prompt(words)
+    session.end()
+    with desk_of(machine) as desk:
+        desk.script({"say": "Picking it up."})
+        window = desk.start(BINARY, "--data-dir", machine.data, "continue", agent)
+        window.wait_for("Picking it up.")
+        first = text_in(desk.requests[0])
+        assert sum(map(len, said)) > 50_000 and all(words in first for words in said)
+        assert window.quit() == 0
+    heir, source = machine.json("sessions")
+    assert heir["handed_from"] == source["id"]

@@ -1,0 +1,110 @@
+"""Steps that the tests of lasting memory share."""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+
+from tests.support.transcript_builders import Claude
+
+TIME = re.compile(rb"\d{4}-\d\d-\d\dT[\d:]+Z")
+
+
+def remember(world, text, *flags):
+    return world.json("remember", text, *flags)
+
+
+def memories(world, *flags):
+    return world.json("memories", *flags)
+
+
+def texts(world, *flags):
+    return sorted(memory["text"] for memory in memories(world, *flags))
+
+
+def rules(world, *flags):
+    return sorted(memory["text"] for memory in memories(world, *flags) if memory["rule"])
+
+
+def suggested(world, **options):
+    """By their texts."""
+    return {found["text"]: found for found in world.json("suggestions", **options)}
+
+
+def rules_told(told):
+    """What a hook gave as the user's own instructions."""
+    block = re.search(r"(?s)<!-- ai-memory:user-rules:start -->(.*?)<!-- ai-memory:", told)
+    return re.findall(r"(?m)^- (.*)", block[1]) if block else []
+
+
+def on_screen(world, **options):
+    """The line that the person sees as a new session starts."""
+    payload = json.dumps(world.session(**options).fields | {"source": "startup"}).encode()
+    hook = ("hook", "--event", "session-start", "--agent", "claude-code")
+    done = world.run(*hook, stdin=payload, program=world.hook_program)
+    return json.loads(done.stdout).get("systemMessage", "")
+
+
+def page_of(world, memory):
+    return world.data / "pages" / memory["project"] / memory["path"]
+
+
+def write_memories(world, *statements):
+    """Many at once, as pages, each a minute later than the one before."""
+    seed = remember(world, "A seed.")
+    (page := page_of(world, seed)).unlink()
+    for number, text in enumerate(statements):
+        date = f"2026-03-04T12:{number:02}:00Z"  # a Wednesday
+        (page.parent / f"m{number}.md").write_bytes(f"---\ndate: {date}\n---\n{text}\n".encode())
+    return page.parent
+
+
+def age(world, memory, days):
+    then = f"{datetime.now(UTC) - timedelta(days=days, minutes=1):%Y-%m-%dT%H:%M:%SZ}"
+    page = page_of(world, memory)
+    page.write_bytes(TIME.sub(then.encode(), page.read_bytes()))
+    world.run("maintain")
+
+
+def say(world, *prompts, **options):
+    """A whole session."""
+    session = world.session(**options)
+    for prompt in prompts:
+        session.prompt(prompt)
+        session.reply("Done.")
+    session.end()
+    return session
+
+
+def worked(world, *turns, branch="main", **ago):
+    """A past session, for `import sessions`. A turn is a prompt, a reply and the files edited."""
+    session = Claude(world, ago=timedelta(**ago))
+    for prompt, reply, *files in turns:
+        session.prompt(prompt, gitBranch=branch)
+        for file in files:
+            session.result(session.call("Edit", file_path=str(world.project / file)))
+        session.reply(reply)
+    return session
+
+
+def results(world, *calls, **options):
+    """What one server answers to each tool's name and arguments: its reply, or why it refused."""
+    request = {"jsonrpc": "2.0", "method": "tools/call"}
+    named = ((n if n == "context_restore" else f"memory_{n}", given) for n, given in calls)
+    lines = (
+        json.dumps(request | {"id": number, "params": {"name": name, "arguments": given}})
+        for number, (name, given) in enumerate(named, 1)
+    )
+    printed = world.run("mcp", stdin="\n".join(lines).encode(), **options).stdout
+    answers = [json.loads(line)["result"] for line in printed.rstrip("\n").split("\n")]
+    return [(str if a["isError"] else json.loads)(a["content"][0]["text"]) for a in answers]
+
+
+def tools(world, name, *calls):
+    """One tool's replies to several sets of arguments, from one process."""
+    replies = results(world, *((name, given) for given in calls))
+    assert not any(isinstance(reply, str) for reply in replies), replies
+    return replies
+
+
+def tool(world, name, **arguments):
+    return tools(world, name, arguments)[0]

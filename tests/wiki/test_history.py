@@ -1,0 +1,170 @@
+"""Finding earlier work: `why`, `log`, filters on `search`, and pointers at a prompt."""
+
+import os
+import shutil
+import subprocess
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+
+from tests.support.harness import World, assert_in_order
+from tests.support.remembering import tool, worked
+from tests.support.transcript_builders import Codex
+
+ERROR = "TypeError: unsupported operand types for the discount and the subtotal"
+ROUNDING = ("Round prices half up", "Added round_half_up, which every price now goes through.")
+
+
+def day(ago):
+    return (date.today() - timedelta(ago)).isoformat()
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory, runtime):
+    """Three sessions: 40 days ago, 7 days ago and today."""
+    world = World(tmp_path_factory.mktemp("history").resolve(), runtime)
+    (world.project / "src").mkdir()
+    for name in ("cart.py", "tax.py"):
+        (world.project / "src" / name).touch()
+    first = worked(
+        world,
+        ("Why are totals off?", "Floats lose cents."),
+        (*ROUNDING, "src/cart.py"),
+        days=40,
+    )
+    first.shell('git commit -am "Round prices"', "[main 1a2b3c4] Round prices")
+    worked(
+        world,
+        (f"The checkout dies:\n{ERROR}", "The discount was a string.", "src/cart.py", "src/tax.py"),
+        ("Drop the old exporter", "Removed legacy_export_rows.", "src/export.py"),
+        branch="vouchers",
+        days=7,
+    )
+    codex = Codex(world)
+    codex.prompt("Describe the discount in the guide")
+    codex.result(codex.call("apply_patch", input="*** Begin Patch\n*** Add File: guide.md\n"), "ok")
+    codex.reply("The guide has it.")
+    world.run("import", "sessions")
+    world.run("maintain")
+    return world
+
+
+def test_why_tells_a_files_turns_newest_first(shop):
+    newer, older = shop.json("why", "src/cart.py")
+    assert (newer["turn"], newer["branch"], newer["commit"]) == (1, "vouchers", "")
+    assert (older["turn"], older["asked"], older["said"]) == (2, *ROUNDING)
+    assert (older["agent"], older["commit"]) == ("claude-code", "1a2b3c4 Round prices")
+    story = shop.run("why", "src/cart.py").stdout
+    assert_in_order(story, day(7), "Claude Code", "was a string", day(40), "half up", "1a2b3c4")
+    assert older["session"] in str(tool(shop, "why", path="src/cart.py"))
+
+
+def test_why_takes_a_folder_a_name_and_a_path_from_where_one_stands(shop):
+    assert len(shop.json("why", "src/")) == 3
+    expected = shop.json("why", "src/tax.py")
+    assert len(expected) == 1
+    assert shop.json("why", "tax.py") == expected
+    assert shop.json("why", "./tax.py", cwd=shop.project / "src") == expected
+    assert shop.json("why", shop.project / "src" / "tax.py") == expected
+    assert "No recorded session" in shop.run("why", "src/ta").stdout
+
+
+def test_a_line_that_only_announces_a_files_changes_is_told_with_the_first(world):
+    reply = "All of the tests pass. These are the changes made to cart.py:\n\n- Totals are in cents"
+    worked(world, ("Fix the totals", reply, "cart.py"))
+    world.run("import", "sessions")
+    assert "Totals are in cents" in world.json("why", "cart.py")[0]["said"]
+
+
+@pytest.mark.skipif(not shutil.which("git", path="/usr/bin:/bin"), reason="needs git")
+def test_why_follows_a_line_through_blame_and_a_renaming(world):
+    def git(*words, days=0):
+        when = (datetime.now(UTC) - timedelta(days)).isoformat()
+        env = world.env | {"GIT_AUTHOR_DATE": when, "GIT_COMMITTER_DATE": when}
+        who = ("-c", "user.name=Dev", "-c", "user.email=dev@example.com")
+        subprocess.run(["git", *who, *words], cwd=world.project, env=env, check=True)
+
+    shutil.rmtree(world.project / ".git")
+    git("init", "-qb", "main")
+    for days, name in ((9, "total"), (6, "discount"), (3, "shipping")):
+        worked(world, (f"Add the {name} to the cart", "Added.", "cart.py"), days=days)
+        with (world.project / "cart.py").open("a") as file:
+            file.write(f"{name} = 0\n")
+        if name != "shipping":
+            git("add", "cart.py")
+            git("commit", "-qm", f"Add {name}", days=days - 1)
+    world.run("import", "sessions")
+    for line, name in enumerate(("total", "discount", "shipping"), 1):
+        [change] = world.json("why", f"cart.py:{line}")
+        assert name in change["asked"]
+        assert change["commit"].partition(" ")[2] == ("" if line == 3 else f"Add {name}")
+    assert "can't blame line 9" in world.run("why", "cart.py:9", check=False).stderr
+    git("mv", "cart.py", "basket.py")
+    git("commit", "-qm", "Rename")
+    [change] = world.json("why", "basket.py:2")
+    assert "discount" in change["asked"]
+
+
+def test_log_lists_work_by_day_with_outcome_branch_and_commits(shop):
+    assert [entry["day"] for entry in shop.json("log")] == [day(0)]
+    text = shop.run("log", "--since", "60d").stdout
+    assert_in_order(text, day(0), "Codex", day(7), "vouchers", day(40), "Committed 1a2b3c4")
+    [entry] = shop.json("log", "--since", day(41), "--until", day(40))
+    assert (entry["title"], entry["outcome"]) == ("Round prices", ROUNDING[1])
+    assert "- shop: " in shop.run("log", "--all", cwd=shop.home).stdout
+    assert "vouchers" in str(tool(shop, "log", since="last week"))
+    assert "is no date" in shop.run("log", "--since", "whenever", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "ago"),
+    [
+        (["discount", "--since", "2d"], 0),
+        (["discount", "--until", "yesterday"], 7),
+        (["discount", "--agent", "codex"], 0),
+        (["discount", "--branch", "vouchers"], 7),
+        (["discount", "--file", "src/tax.py"], 7),
+        (["discount last week"], 7),
+        (["what did I do last week"], 7),
+    ],
+)
+def test_search_keeps_to_its_filters(shop, words, ago):
+    [hit] = shop.json("search", *words)
+    assert (hit["date"][:10], hit["turn"]) == (day(ago), 1)
+
+
+def test_last_week_beside_a_date_is_not_counted_from_today(shop):
+    hits = shop.json("search", f"floats discount last week, as of {day(40)}")
+    assert day(40) in [hit["date"][:10] for hit in hits]
+
+
+def test_a_hit_names_its_turn(shop):
+    assert shop.json("search", "old exporter")[0]["turn"] == 2
+    assert "turn 2" in shop.run("search", "old exporter").stdout
+
+
+def test_a_prompt_that_returns_to_earlier_work_is_told_no_guess(shop):
+    session = shop.session(env={"AI_MEMORY_DATA_DIR": str(copy_of(shop))})
+    assert session.prompt(f"This is back in round_half_up:\n{ERROR}") == ""
+
+
+def copy_of(world):
+    return shutil.copytree(world.data, world.temp / os.urandom(4).hex())
+
+
+def test_the_front_page_tells_a_newcomer_of_the_project(world):
+    session = worked(world, ("can you round prices half up?", "Done.", "cart.py"), days=1)
+    session.ago = timedelta(0)
+    session.prompt("And in the invoice")
+    session.shell("make test", "3 passed")
+    session.reply("Done too.")
+    world.run("import", "sessions")
+    world.run("remember", "Never push to main.")
+    [page] = world.data.glob("pages/*/_overview.md")
+    text = page.read_text(encoding="utf-8")
+    assert_in_order(text, "# shop", "Never push", "`make test`", "|Round prices", "`cart.py`: 1")
+    assert text.count("[[sessions/") == 1
+    assert world.json("lint") == []
+    page.write_text("Ours now.\n", encoding="utf-8")
+    world.run("remember", "Never rebase.")
+    assert page.read_text(encoding="utf-8") == "Ours now.\n"
