@@ -1731,10 +1731,13 @@ def learn_value(found: str, named_by: str = "", only_lasting: bool = False) -> N
     if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
         return
     is_code = CODE_VALUE.match(value) or CAMEL_CASE.match(value) or VARIABLE_NAME.match(value)
+    is_key = is_random(value) and len(value) >= SHORTEST_KEY
+    # As in PASSWORD=winter_canyon. A variable that held a password would be named for one.
+    is_given = named_by.endswith("=") and value.islower() and not TELLING_WORD.search(value)
     if (
-        is_random(value)
-        and len(value) >= SHORTEST_KEY
+        is_key
         or (DISTINCTIVE.match(value) and not is_code)
+        or (is_given and VARIABLE_NAME.match(value))
     ):
         for spelling in {value, percent_encoded(value), PERCENT_ESCAPE.sub(percent_decoded, value)}:
             KNOWN.add(spelling, is_lasting=True)
@@ -1786,7 +1789,7 @@ def learn_from_unstored(text: str) -> None:
         lowered = lower_ascii(line)
         if not any(vendors_tokens(line)):
             for start, end in (*placed_secrets(line, lowered), *named_secrets(line, lowered)):
-                learn_value(line[start:end], only_lasting=True)
+                learn_value(line[start:end], lowered[:start], only_lasting=True)
 
 
 # --- Doubtful strings: in a session's words, one stays only if it is shown to be public -----------
@@ -1804,7 +1807,9 @@ PASSWORD_SIGN = Regex(r"[!@#$%^&*]")  # which no id has
 DIGIT = Regex(r"\d")
 NAME_JOINT = Regex(r"[_./:\\-]+")
 # Not a size or a standard's number, as names have.
-OWN_NUMBER = r"(?!(?:16|32|64|128|192|256|384|512|1024|2048|4096|8601|25519|0\d)(?!\d))\d{2,8}+"
+OWN_NUMBER = (
+    r"(?!(?:16|32|64|128|192|256|384|512|1024|2048|4096|8601|25519|0\d|00\d++)(?!\d))\d{2,8}+"
+)
 # Lantern@2005, Sunset7232, coralPlum80, Marble22garden, violetdragon5, and `-P garden27`
 PASSWORD_LIKE = Regex(
     r"(?a)(?:(?<![\w/.@#$%^&!+-])|(?<=\W-p)(?=[A-Z]))(?=[A-Za-z!@#$%^&*._-]{0,40}+\d)(?:"
@@ -20404,11 +20409,10 @@ class Operations:
         """Returns its name. A field that is empty leaves the page's own as it is."""
         self.require_capture()
         name = checked_page_name(self.store, path)
-        page = new_page(
-            name,
-            self.stored_words(text.removeprefix("\ufeff")),
-            {k: v for k, v in fields.items() if v},
-        )
+        text = plain_newlines(text.removeprefix("\ufeff"))
+        if FRONT_MATTER.match(text) and not FRONT_MATTER.match(without_private(text)):
+            raise AiMemoryError("a <private> tag in the front matter is not closed; close it there")
+        page = new_page(name, self.stored_words(text), {k: v for k, v in fields.items() if v})
         if self.caller is not None:
             self.guard_rules(name, page)
         write_page(self.scope, name, page)
