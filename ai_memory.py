@@ -1,28 +1,31 @@
 """ai-memory: one shared memory for coding agents.
 
-    agent --hook--> Event --redact--> journal --maintain--> wiki --> index --> CLI, MCP, web
-      ^                                  |                    |
-      +---- handoff <-- account <--------+                    |
-      +---- brief, recall <-- recall index <-- memories <-----+
+    agent --hook--> Event --redact--> journal --feed--> index --> search, why, log, sessions
+      ^                                |   |              ^
+      +---- handoff <-- account <------+   +--upkeep--> pages and memories <-- people
+      +---- brief, recall <-- recall index <--upkeep------+
 
-Search for "Part 4." to get to a part. Each opens with its records and what always holds of them.
+Each part uses only the parts before it. Search for "Part 4." to get to one. Each opens with its
+records and what always holds of them.
 
      1  Base         text, time, JSON, files and processes
      2  Redaction    secrets
      3  The store    the data directory, projects, and the journal with its records
      4  Capture      from each agent's payloads and transcripts to events, turns and sessions
-     5  The handoff  from turns to the text that the next agent reads
-     6  The hook     who is shown which task and which memories, and the hook's process
+     5  The hook     one call from an agent, recorded. A tool's hook exits here
+     6  The handoff  from turns to the text that the next agent reads
+     7  Delivery     who is shown which task and which memories
 
-    The gate ends part 6. A hook exits there, so all above it imports next to nothing.
+    The gate ends part 7. Every hook has exited by then, so all above it imports next to nothing.
 
-     7  Setting up   settings, the runtime, and the agents' settings files
-     8  The wiki     pages, the index and search
-     9  Memories     rules and facts: learning, ranking and consolidating them
-    10  Providers    the optional LLM and embeddings
-    11  Upkeep       maintenance, erasure, imports, sync, backups and the doctor
-    12  Operations   all that can be asked of a project, whoever asks
-    13  Front ends   MCP, the web and the command line
+     8  Setting up   settings, the runtime, and the agents' settings files
+     9  Pages        projects by name, and the Markdown of notes and sessions
+    10  Memories     rules and facts: their pages, and what sessions teach
+    11  Providers    clients of the optional LLM and embeddings
+    12  The index    the feed from the journal, search and history
+    13  Upkeep       consolidation, maintenance, erasure, imports, sync, backups and the doctor
+    14  Operations   all that can be asked of a project, whoever asks
+    15  Front ends   MCP, the web and the command line
 """
 
 from __future__ import annotations
@@ -254,6 +257,14 @@ TIMESTAMP = Regex(r"(\d{4})-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)(?:\.(\d{1,3}))
 PATTERNS = "ai-memory.patterns"  # of which a hook reads only the few that it needs
 FROZEN = hasattr(sys, "frozen")
 WINDOWS = sys.platform == "win32"
+
+
+def size_of(text: str) -> int:
+    return len(utf8(text))
+
+
+def printed_size(text: str) -> int:
+    return len(utf8(json_text(text))) - 2
 
 
 # --- Paths and files ------------------------------------------------------------------------------
@@ -777,6 +788,7 @@ def windows_of_daemon(program: str, argument: str) -> list[tuple[list[str], str,
 # that looks made up goes too, unless it is shown to be public. The time is linear in the text.
 # ==================================================================================================
 
+REDACTOR = 2  # goes up when it finds more. A page of what an earlier one let by is searched again
 REDACTED = "[REDACTED]"
 SHORT_REDACTED = "***"  # where a log is cleaned in place, and has no room for more
 PRIVATE_REST = "[the rest was marked private]"
@@ -1073,6 +1085,7 @@ SECRET_CONTEXTS = {
         ),
     ),
 }
+CONTEXT_WORDS = [(w, pattern) for words, pattern in SECRET_CONTEXTS.values() for w in words.split()]
 
 SECRET_NAMES = "pass pw secret token key credential auth パスワード 密码 密碼"
 ASSIGNMENT = Regex(
@@ -1324,12 +1337,11 @@ def is_bare_key(word: str) -> bool:
 
 
 def placed_secrets(text: str, lowered: str) -> Iterator[Span]:
-    for words, pattern in SECRET_CONTEXTS.values():
-        if any(map(lowered.__contains__, words.split())):
-            for found in pattern.finditer(lowered):
-                start, end = found.span(1)
-                if not NOT_A_VALUE.match(text[start:end].strip("\"'@")):
-                    yield start, start + len(found[1].removesuffix("@"))
+    for pattern in {pattern: None for word, pattern in CONTEXT_WORDS if word in lowered}:
+        for found in pattern.finditer(lowered):
+            start, end = found.span(1)
+            if not NOT_A_VALUE.match(text[start:end].strip("\"'@")):
+                yield start, start + len(found[1].removesuffix("@"))
     if "kind: secret" in lowered:
         for block in SECRET_DATA.finditer(lowered):
             yield from (found.span(1) for found in DATA_VALUE.finditer(text, *block.span(1)))
@@ -1539,13 +1551,20 @@ def without_known(text: str) -> str:
     return with_spans_blanked(text, KNOWN.spans_in(text))
 
 
-# What `scrub` made last, so that the door to the logs needn't search it a second time.
-LATELY_SCRUBBED: set[str] = set()
-MOST_LATELY_SCRUBBED = 64
+# Texts in which no pattern finds a secret. Paths and commands recur, and each text passes a door.
+FOUND_CLEAN: set[str] = set()
+MOST_FOUND_CLEAN = 4000
+
+
+def note_as_clean(text: str) -> str:
+    if len(FOUND_CLEAN) >= MOST_FOUND_CLEAN:
+        FOUND_CLEAN.clear()
+    FOUND_CLEAN.add(text)
+    return text
 
 
 def redacted(text: str) -> str:
-    return without_known(text) if text in LATELY_SCRUBBED else without_secrets(without_blocks(text))
+    return without_known(text) if text in FOUND_CLEAN else without_secrets(without_blocks(text))
 
 
 def holds_secret(text: str) -> bool:
@@ -1555,22 +1574,22 @@ def holds_secret(text: str) -> bool:
 
 def scrub(text: str, limit: int) -> str:
     """Redacted first, so that no secret is cut in two, and then clipped to `limit` bytes."""
+    if not text or (text in FOUND_CLEAN and len(text) <= limit):
+        return text and clip_bytes(without_known(text), limit)
     text = without_blocks(text)
     # A secret that straddles the limit is seen whole, without searching megabytes past it.
     window = limit + 8192
     kept = without_secrets(text[:window])
     if len(text) > window and len(kept) < limit + 4096:  # redaction drew the window's edge in
         kept = kept.rpartition(" ")[0] + " …"
-    if len(LATELY_SCRUBBED) >= MOST_LATELY_SCRUBBED:
-        LATELY_SCRUBBED.clear()
-    LATELY_SCRUBBED.add(kept := clip_bytes(kept, limit))
-    return kept
+    return note_as_clean(clip_bytes(kept, limit))
 
 
 # --- Known values: what was once seen to be secret, in whatever words it comes again --------------
 
 MOST_LEARNED_AT_ONCE = 60
 MOST_SESSION_VALUES = 200
+KNOWN_FRESH_SECONDS = 0.02  # an import would otherwise look at their file for every text
 ANCHOR_LETTERS = 4
 LONGEST_VALUE = 400
 PUNCTUATION_BYTES = bytes(byte for byte in range(128) if not chr(byte).isalnum())
@@ -1584,12 +1603,20 @@ DISTINCTIVE = Regex(
 STAND_INS = "password passwd secret changeme example default testing postgres redacted"
 # DB_PASSWORD=VALUE, "api_key": "VALUE" or a URL with a login, in text that is seen and not stored.
 SETTING_LINE = Regex(
-    r"(?im)^[^\n=:]{0,80}?(?:pass(?:word|wd|phrase)?|_pwd?|secret|token|key|auth)\w{0,12}+[\"']?"
+    r"(?im)^(?:[^\s:=]{1,200}+:){0,2}?"  # grep's file and line
+    r"[^\n=:]{0,80}?(?:pass(?:word|wd|phrase)?|_pwd?|secret|token|key|auth)\w{0,12}+[\"']?"
     r""" ?[=:] ?(?:"[^"\n]{6,400}+"|'[^'\n]{6,400}+'|[^\s"'(\[<]{6,400}+),?[ \t]*+(?:#.*+)?\r?$"""
     r"|://[^\s/:@]{0,99}+:[^\s@]{6,400}+@\w"
 )
 PRIVATE_PART = Regex(r"""[^\s"'`,;=:()<>]++""")
 VARIABLE_NAME = Regex(r"[A-Z]++(?:_[A-Z\d]++)++\Z|[a-z]++(?:_[a-z]++)++\Z")
+JOINED_WORDS = Regex(r"[A-Za-z]++\d?(?:[ .-][A-Za-z]++\d?)++[?!]?\Z")  # shop-tls-cert, oauth2-proxy
+SENTENCE_CASE = Regex(r"[A-Z][a-z]*+ [a-z]")  # Send reset link
+# winter_canyon, MyDogRex, xkqzvbnmwp, pässwörtchen
+NO_EVERYDAY_WORD = Regex(r"(?=\w{8,}+\Z)\w*?(?:[a-z][_A-Z]|[b-df-hj-np-tv-xz]{6}|[^\x00-\x7f])")
+COMMON_FORM = Regex(
+    r"\d{4}-\d\d-\d\d\Z|[A-Za-z-]*+\d{1,3}+(?:\.\d{1,3}+)++\Z"
+)  # a date, ubuntu22.04
 VALUE_JOINT = Regex(r"[:;,=]|%(?=[A-Z][a-z])")
 PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
 UNSTORED_WINDOW = 16 * 1024
@@ -1620,11 +1647,13 @@ class KnownValues:
     def keep_in(self, path: str) -> None:
         self.path = path
         self.size = 0
+        self.read_at = 0.0
         self.key = self.shades = b""
         self.entries: list[str] = []
 
     def refresh(self) -> None:
         """Other processes learn values too."""
+        self.read_at = time.monotonic()
         size = os.path.getsize(self.path) if os.access(self.path, os.R_OK) else 0
         if size != self.size:
             key, *lines = read_file(self.path).decode("latin-1").split("\n")
@@ -1666,6 +1695,7 @@ class KnownValues:
         entry = self.entry_for(value, is_word or len(value) < SHORTEST_PASSWORD)
         if is_lasting and entry not in self.entries:
             append_lines(self.path, utf8(entry + "\n"))
+            self.refresh()
             RECORDING.has_learned = True
         elif not is_lasting and entry not in own:
             own[:] = [*own[1 - MOST_SESSION_VALUES :], entry]
@@ -1681,7 +1711,8 @@ class KnownValues:
                 start = shaded.find(entry[:ANCHOR_LETTERS], start + 1)
 
     def spans_in(self, text: str) -> list[Span]:
-        self.refresh()
+        if time.monotonic() - self.read_at > KNOWN_FRESH_SECONDS:
+            self.refresh()
         entries = self.entries + (RECORDING.values or []) if self.key else ()
         if not (places := [*self.places_in(skeleton_of(text), entries)] if entries else ()):
             return []
@@ -1720,29 +1751,44 @@ KNOWN = KnownValues()
 RECORDING = Recording()
 
 
-def learn_value(found: str, named_by: str = "", only_lasting: bool = False) -> None:
-    """An everyday word would be blanked wherever it is used, so it counts for one session only."""
+def learn_value(found: str, named_by: str = "", was_only_seen: bool = False) -> None:
+    """A lasting value goes from the user's own rules too, so words count for one session only."""
     value = found.strip(VALUE_EDGES)
     if len(parts := VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
         for part in filter(DISTINCTIVE.match, parts):
-            learn_value(part, only_lasting=True)
+            learn_value(part, was_only_seen=True)
     elif len(words := value.split()) > SEED_WORDS:  # the words that followed it may be taken in
-        learn_value(" ".join(words[:SEED_WORDS]), only_lasting=True)
+        learn_value(" ".join(words[:SEED_WORDS]))
     if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
         return
     is_code = CODE_VALUE.match(value) or CAMEL_CASE.match(value) or VARIABLE_NAME.match(value)
-    is_key = is_random(value) and len(value) >= SHORTEST_KEY
-    # As in PASSWORD=winter_canyon. A variable that held a password would be named for one.
-    is_given = named_by.endswith("=") and value.islower() and not TELLING_WORD.search(value)
-    if (
-        is_key
-        or (DISTINCTIVE.match(value) and not is_code)
-        or (is_given and VARIABLE_NAME.match(value))
-    ):
+    if is_lasting(value, named_by, bool(is_code), was_only_seen):
         for spelling in {value, percent_encoded(value), PERCENT_ESCAPE.sub(percent_decoded, value)}:
             KNOWN.add(spelling, is_lasting=True)
-    elif not (only_lasting or is_code) and is_surely_a_value(value, named_by):
+        return
+    is_password = "pass" in named_by or not was_only_seen
+    if (
+        is_password
+        and not (is_code or SENTENCE_CASE.match(value))
+        and is_surely_a_value(value, named_by)
+    ):
         KNOWN.add(value, is_lasting=False, is_word=True)
+
+
+def is_lasting(value: str, named_by: str, is_code: bool, was_only_seen: bool) -> bool:
+    """Under such keys, settings also have the names of secrets, and translations have labels."""
+    if is_random(value) and len(value) >= SHORTEST_KEY:
+        return True
+    is_assigned = named_by.rstrip("\"'").endswith("=")  # as in a .env file or a shell
+    if JOINED_WORDS.match(value) and not is_assigned:
+        is_name = was_only_seen or named_by.rstrip("\"': ").endswith("secret")
+        if is_name or SENTENCE_CASE.match(value):
+            return False
+    # A variable that held a password would be named for one.
+    is_own = (
+        is_assigned and NO_EVERYDAY_WORD.match(value) and not TELLING_WORD.search(value.lower())
+    )
+    return bool(is_own or (DISTINCTIVE.match(value) and not is_code))
 
 
 def is_surely_a_value(word: str, named_by: str) -> bool:
@@ -1765,11 +1811,13 @@ def learn_private(block: str) -> None:
     """The whole of it and each value in it for good. Its lines and words, for the session."""
     whole = block.strip(VALUE_EDGES)
     KNOWN.add(whole, is_lasting=len(whole) > SHORTEST_WORD, is_word=not DISTINCTIVE.match(whole))
+    secret_spans(whole[:UNSTORED_WINDOW])  # which learns those that are named for secrets
     words = [word.strip(VALUE_EDGES) for word in PRIVATE_PART.findall(whole)]
     is_short = len(words) <= LONGEST_REMARK
     for word in words[:MOST_LEARNED_AT_ONCE]:
         is_rare = is_short and len(word) > SHORTEST_WORD and word not in STAND_INS
-        if DISTINCTIVE.match(word) and not CODE_VALUE.match(word):
+        is_own = DISTINCTIVE.match(word) and not (word.isalpha() or COMMON_FORM.match(word))
+        if is_own and not (CODE_VALUE.match(word) or JOINED_WORDS.match(word)):
             KNOWN.add(word, is_lasting=True, is_word=True)
         elif is_rare or DIGIT.search(word) or (word.istitle() and (is_short or word != words[0])):
             KNOWN.add(word, is_lasting=False, is_word=True)
@@ -1789,7 +1837,7 @@ def learn_from_unstored(text: str) -> None:
         lowered = lower_ascii(line)
         if not any(vendors_tokens(line)):
             for start, end in (*placed_secrets(line, lowered), *named_secrets(line, lowered)):
-                learn_value(line[start:end], lowered[:start], only_lasting=True)
+                learn_value(line[start:end], lowered[:start], was_only_seen=True)
 
 
 # --- Doubtful strings: in a session's words, one stays only if it is shown to be public -----------
@@ -1863,9 +1911,8 @@ def without_doubtful(text: str) -> str:
 
 def recorded(text: str, limit: int) -> str:
     """`scrub`, for a session's words."""
-    kept = clip_bytes(without_doubtful(scrub(text, limit + LONGEST_VALUE)), limit)
-    LATELY_SCRUBBED.add(kept)
-    return kept
+    kept = text and without_doubtful(scrub(text, limit + LONGEST_VALUE))
+    return note_as_clean(clip_bytes(kept, limit))
 
 
 # ==================================================================================================
@@ -2155,6 +2202,8 @@ def absolute_in(path: str, folder: str) -> str:
 
 
 def without_dots(path: str) -> str:
+    if "/." not in path and "//" not in path[1:] and not path.startswith("."):
+        return path
     parts: list[str] = []
     for part in path.split("/"):
         if part == ".." and len(parts) > 1:
@@ -2339,6 +2388,7 @@ class Project(Checkout):
         self.cwd = real_path(cwd)
         markers, checkout = find_roots(self.cwd)
         self.ignored: list[list[str]] = []
+        self.unignored: set[tuple[str, str]] = set()  # the paths that were asked about in vain
         self.withheld: set[str] = set()  # digests of the figures in ignored files that were met
         self.policies: dict[str, Project | None] = {}  # of other folders that have been asked about
         self.repository = repository = Repository(checkout) if checkout else None
@@ -2471,6 +2521,8 @@ class Project(Checkout):
 
     def ignores(self, path: str, cwd: str) -> bool:
         """By the markers over this folder, or by one that stands over the path."""
+        if (path, cwd) in self.unignored:
+            return False
         whole = absolute_in(path, cwd)
         is_ignored = self.matches_globs(whole) or any(
             not allows_capture(other) or other.matches_globs(whole)
@@ -2478,6 +2530,8 @@ class Project(Checkout):
         )
         if is_ignored:
             self.note_figures(whole)
+        else:
+            self.unignored.add((path, cwd))
         return is_ignored
 
     def note_figures(self, ignored: str) -> None:
@@ -2632,7 +2686,9 @@ Source = TypedDict(
     total=False,
 )
 Opening = TypedDict(
-    "Opening", {"agent": str, "session": str, "project": str, "place": str}, total=False
+    "Opening",
+    {"agent": str, "session": str, "project": str, "place": str, "redactor": int},
+    total=False,
 )
 Prompt = TypedDict(
     "Prompt",
@@ -3064,24 +3120,27 @@ class Erasures:
 
 def with_texts(entry: Entry, fields: frozenset[str], change: Callable[[str], str]) -> Entry:
     """A copy of an entry in which the text of these fields is changed, at any depth."""
+    copy: Entry = with_texts_in(entry, fields, change, is_text=False)
+    return copy
 
-    def changed(value: Any, is_text: bool) -> Any:
-        if isinstance(value, str):
-            return change(value) if is_text else value
-        if isinstance(value, (list, tuple)):
-            return [changed(item, is_text) for item in value]
-        if isinstance(value, dict):
-            return {key: changed_field(key, item, is_text) for key, item in value.items()}
-        return value
 
-    def changed_field(key: str, value: Any, is_text: bool) -> Any:
-        if key == "report" and isinstance(value, dict):  # a revision's job is a word of ours
-            return {k: v if k == "job" else changed_field(k, v, is_text) for k, v in value.items()}
-        if key == "items" and has_form(changed(value, False), list[tuple[str, str]]):
-            return [[change(text), status] for text, status in value]
-        return changed(value, is_text or key in fields)
-
-    copy: Entry = changed(entry, False)
+def with_texts_in(
+    value: Any, fields: frozenset[str], change: Callable[[str], str], is_text: bool
+) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [with_texts_in(item, fields, change, is_text) for item in value]
+    if not isinstance(value, dict):
+        return change(value) if is_text and isinstance(value, str) else value
+    copy = dict(value)
+    for key, item in value.items():
+        if key == "items" and has_form(
+            with_texts_in(item, fields, str, False), list[tuple[str, str]]
+        ):
+            copy[key] = [[change(text), status] for text, status in item]
+        elif key == "report" and isinstance(item, dict):  # a revision's job is a word of ours
+            copy[key] = with_texts_in(item, fields - {"job"}, change, is_text)
+        elif is_text or key in fields or isinstance(item, (dict, list, tuple)):
+            copy[key] = with_texts_in(item, fields, change, is_text or key in fields)
     return copy
 
 
@@ -3203,6 +3262,11 @@ class Registry:
         if last["project"] != project or last["host"] != digest(host_name(), 4):
             return last["project"] == project and elsewhere_too
         folder = checkout_folder(self.store, last["place"])
+        if elsewhere_too and not os.path.isdir(folder):  # it may only have been renamed
+            above = os.path.dirname(folder)
+            beside = (os.path.join(above, name) for name in list_folder(above))
+            checkouts = (f for f in beside if os.path.exists(os.path.join(f, ".git")))
+            folder = next((f for f in checkouts if Repository(f).signs() == last["signs"]), folder)
         probe = Project(self.store, folder, is_probe=True) if os.path.isdir(folder) else None
         return bool(probe and probe.repository and probe.record["project"] == project)
 
@@ -3472,6 +3536,10 @@ def page_folders_named(store: Store, checkout: Checkout, members: Iterable[str])
     return own
 
 
+def handoff_id(card: Card) -> str:
+    return digest(f"{card['project']}/{card['session']}", 4)
+
+
 # ==================================================================================================
 # Part 4. Capture
 #
@@ -3726,6 +3794,8 @@ def report_events(text: str, job: str = "") -> list[Event]:
 
 def reply_events(text: str, fields: Event | None = None) -> list[Event]:
     """An agent's words. Long code blocks are file contents, which the journal leaves out."""
+    if not text:
+        return []
     event: Event = {"kind": "reply"}
     event |= fields or {}
     text = unwrapped(text)
@@ -3852,9 +3922,9 @@ FAILURE_LINE = Regex(
     r"|command not found|No such file|^\S{1,200}:\d+:\d+: "
 )
 # A line with none of these can't match FAILURE_LINE, which is slow to say so.
-FAILURE_HINTS = (
-    ":|ail|AIL|rror|RR|E  |not ok| issue| problem|not found|No such|Traceback|Exception|panic|fatal"
-    "|✗|✕|×|●".split("|")
+FAILURE_HINT = Regex(
+    r":|ail|AIL|rror|RR|E  |not ok| issue| problem|not found|No such|Traceback|Exception|panic"
+    r"|fatal|[✗✕×●]"
 )
 RESULT_LINE = Regex(
     r"\b\d+ (?:passed|passing|tests?|examples|issues)\b|^ok\b|^OK\b|^PASS\b|^Success|checks passed"
@@ -3934,7 +4004,7 @@ def telling_lines(output: str, failed: bool) -> list[str]:
 
 
 def failure_lines(lines: list[str]) -> list[str]:
-    suspects = (line for line in lines if any(hint in line for hint in FAILURE_HINTS))
+    suspects = filter(FAILURE_HINT.search, lines)
     unticked = (line for line in suspects if not line.lstrip().startswith(("✓", "✔")))
     return list(dict.fromkeys(line for line in unticked if FAILURE_LINE.search(line[:400])))
 
@@ -4005,8 +4075,9 @@ class ToolCalls:
         )
 
     def is_in_private_folder(self) -> bool:
-        policies = self.project.policies_over(absolute_in(".", self.cwd))
-        return self.cwd != self.project.cwd and not all(map(allows_capture, policies))
+        if self.cwd == self.project.cwd:
+            return False
+        return not all(map(allows_capture, self.project.policies_over(absolute_in(".", self.cwd))))
 
     def storable(self, event: Event) -> Event:
         """An event without what its agent said of ignored paths. The user's own words stay."""
@@ -4322,8 +4393,9 @@ class Transcript:
                 if key not in self.calls or "at" in self.calls[key]:
                     break
                 self.calls[key]["at"] = at
-            found = [] if self.tools.is_in_private_folder() else [*map(self.tools.storable, found)]
-            events += ({"id": self.id_of(event), **event, "at": at} for event in found)
+            if found and not self.tools.is_in_private_folder():
+                kept = map(self.tools.storable, found)
+                events += ({"id": self.id_of(event), **event, "at": at} for event in kept)
         if withheld := self.tools.project.withheld:
             self.cursor["withheld"] = [*withheld][:MOST_FIGURES]
         usage = self.usage.values()
@@ -4406,6 +4478,8 @@ class Transcript:
 
     def changed(self, kind: Literal["branch", "title", "link"], text: str) -> list[Event]:
         """An event for a value that the transcript repeats on line after line."""
+        if self.cursor.get(kind) == text:
+            return []
         text = recorded(text, 300) if kind == "title" else scrub(text, 300)
         if not text or self.cursor.get(kind) == text:
             return []
@@ -5614,6 +5688,39 @@ def events_of(turns: Iterable[Turn]) -> list[Event]:
     return [event for turn in turns for event in turn.events]
 
 
+SHORT_REQUEST = 120  # it still may: "fix 1 and 3, and open an issue for the other one"
+
+
+def is_question(sentence: str) -> bool:
+    return sentence.rstrip("\"')」）* ").endswith(("?", "？", "؟", "か。", "吗", "嗎"))
+
+
+OWN_NOTES = Regex(r"/\.(?:claude|codex|gemini)/|^/(?:private/)?tmp/|^/dev/|/AppData/Local/Temp/")
+
+
+def changed_files(events: list[Event]) -> list[str]:
+    """Files that were really changed, the latest first."""
+    edits = (e for e in reversed(events) if e["kind"] == "edit" and e.get("ok", True))
+    paths = dict.fromkeys(path for event in edits for path in event["paths"])
+    return [path for path in paths if not OWN_NOTES.search(path)]
+
+
+EVERY_TASKS_FILE = Regex(
+    r"(?i)(?:\A|/)(?:readme|changelog|agents\.md|claude\.md|\.gitignore|makefile|package\.json"
+    r"|pyproject\.toml|requirements|cargo\.toml|go\.(?:mod|sum)|pom\.xml)|[.-]lock\b"
+)
+
+
+# A narrower one, for what `requests_in` may find: only such a prompt is worth a `maintain`.
+MAY_TEACH = Regex(
+    r"never|always|\bever\b|remember|memory|now on|hence|forward|future|rule|standing"
+    r"|(?:claude|agents|gemini)\.md|覚え|今後|これから|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]"
+)
+
+
+HOLD_TIME = 10 * MINUTE
+
+
 # --- The work tree: what git has now --------------------------------------------------------------
 
 # How long a hook waits for git, which is slow to start on Windows, and how long a command does.
@@ -5973,7 +6080,7 @@ class Session(Lock):
         }
         self.state = {"v": FORMAT, "run": run, "card": self.card, "root": project.root}
         self.state["undecided"] = True
-        where: Event = {"project": project.id, "place": project.place}
+        where: Event = {"project": project.id, "place": project.place, "redactor": REDACTOR}
         self.add({"kind": "open", "agent": agent.name, "session": scrub(session_id, 200), **where})
 
     def recover(self, project: Checkout) -> None:
@@ -6444,13 +6551,811 @@ def mend_ledger(store: Store, project: str, most: int | None = None, own: str = 
 
 
 # ==================================================================================================
-# Part 5. The handoff
+# Part 5. The hook
+#
+# Payload is one call from an agent, and Hook records it. An event is written before anything slow
+# or fallible is tried. A hook exits 0 with a valid reply by its own deadline, and needs no server.
+# One that injects nothing exits at the end of this part.
+# ==================================================================================================
+
+# --- Payloads: what one call from an agent says, and the reply in its form ------------------------
+
+
+HOOK_EVENTS = {
+    spelling: event
+    for event, others in {
+        "session-start": "",
+        "user-prompt-submit": "userprompt beforesubmitprompt beforeagent preinvocation",
+        "pre-tool-use": "beforetool",
+        "post-tool-use": "aftertool",
+        "post-tool-use-failure": "",
+        "pre-compact": "precompress",
+        "post-compaction": "postcompact",
+        "reply": "afteragentresponse",
+        "stop": "afteragent",
+        "stop-failure": "erroroccurred",
+        "interrupt": "",
+        "rewind": "",
+        "session-end": "",
+        "subagent-start": "",
+        "subagent-stop": "subagentend",
+    }.items()
+    for spelling in (event.replace("-", ""), *others.split())
+}
+AUTOMATIC_PROMPTS = ("system", "loop_wakeup", "schedule_wakeup", "poll_event")  # Claude's sources
+ANSWERED_EVENTS = ("session-start", "user-prompt-submit")
+UNNAMED = "unnamed"  # the id of a session that gives none
+CWD_FIELDS = ("cwd", "current_dir", "working_dir", "directory")
+
+
+def event_called(spelling: str) -> str:
+    return HOOK_EVENTS.get("".join(filter(str.isalpha, spelling.lower())), "other")
+
+
+def stated_outcome(response: object) -> tuple[bool | None, str]:
+    fields = as_dict(response)
+    parts = (first_text(fields, key) for key in ("stdout", "output", "stderr"))
+    stated, output = exit_status("\n".join(filter(None, parts)) or text_of(response))
+    code = fields.get("exit_code", fields.get("exitCode"))
+    return (stated if code is None else code == 0), output
+
+
+class Payload:
+    """One call from any agent, in our own terms. Reading it stores nothing."""
+
+    def __init__(self, store: Store, flags: dict[str, str], payload: Json) -> None:
+        self.output = flags.get("--output", "")
+        self.notice_form = flags.get("--notices", "")
+        self.notice = ""
+        self.payload = payload = self.in_our_terms(flags, payload)
+        self.listens = bool(self.output) or self.agent.name in AGENTS
+        self.session_id = self.find_session_id()
+        if parent := self.parent_session(store):
+            self.payload = payload = {**payload, "agent_id": self.session_id}
+            self.session_id = parent
+        self.project = Project(store, first_text(payload, *CWD_FIELDS) or os.getcwd())
+        for folder in text_of(payload.get("other_folders")).splitlines():  # of one workspace
+            if real_path(folder) != self.project.cwd and not allows_capture(Project(store, folder)):
+                self.project.captures = False
+        self.is_subagent = bool(payload.get("agent_id")) or self.event.startswith("subagent")
+        self.transcript = "" if self.is_subagent else first_text(payload, "transcript_path")
+        self.source = first_text(payload, "source") or "startup"
+
+    def in_our_terms(self, flags: dict[str, str], payload: Json) -> Json:
+        """It also settles which event of which agent this is."""
+        event = event_called(flags.get("--event") or first_text(payload, "hook_event_name"))
+        agent = calling_agent(flags.get("--agent", ""), payload)
+        changes = agent.dialect(event, payload) if agent and agent.dialect else {}
+        self.event: str = changes.get("event", event) if agent else "other"
+        self.agent = agent or Agent("other")
+        return payload | changes
+
+    def parent_session(self, store: Store) -> str:
+        """Looked for until it is found, or this is known as a session of the user's own."""
+        if not self.agent.find_parent or self.payload.get("agent_id"):
+            return ""
+        name = session_name(self.agent, self.session_id)
+        note = store.path("local", "parents", name)
+        if (known := read_file(note)) or os.path.exists(state_path(store, name)):
+            return known.decode()
+        if parent := self.agent.find_parent(self.payload):
+            replace_file(note, utf8(parent))
+        return parent
+
+    def find_session_id(self) -> str:
+        for key in ("session_id", "sessionId", "sessionID", "session", "conversationId"):
+            if self.payload.get(key):
+                return str(self.payload[key])
+        return new_id() if self.event == "session-start" else UNNAMED
+
+    def raw_prompt(self) -> str:
+        fields = (text_of(self.payload.get(key)) for key in ("prompt", "message", "text"))
+        return next(filter(None, fields), "")
+
+    def prompt(self) -> list[Event]:
+        if not hasattr(self, "prompts"):
+            self.prompts = [] if self.is_subagent else self.read_prompt()
+        return self.prompts
+
+    def read_prompt(self) -> list[Event]:
+        sent = self.raw_prompt()
+        typed = first_text(self.payload, "typed_prompt")
+        if self.payload.get("source") in AUTOMATIC_PROMPTS:
+            return message_events(unwrapped(sent), "schedule")
+        if typed.startswith("/"):
+            return prompt_events(typed) + message_events(unwrapped(sent), "template")
+        if typed or self.payload.get("is_unattributed"):
+            return prompt_events(sent, {"typed": whole_speech(without_blocks(typed))})
+        return prompt_events(sent)
+
+    def request(self) -> str:
+        """What the user asked for with this prompt, if it is theirs."""
+        return "".join(event["text"] for event in self.prompt() if event["kind"] == "prompt")
+
+    def events(self, home: Project) -> list[Event]:
+        payload = self.payload
+        said = first_text(payload, "last_assistant_message", "prompt_response")
+        if self.event == "user-prompt-submit":
+            return self.prompt()
+        if "tool" in self.event:
+            return self.tool_events(home)
+        if self.event == "reply":
+            return [] if self.is_subagent else reply_events(first_text(payload, "text"))
+        if self.event == "stop":
+            return [*reply_events(said.removeprefix("[no response text]")), stop_event("done")]
+        if self.event == "stop-failure":
+            return [failure_event(said, first_text(payload, "error"))]
+        return self.lifecycle_events()
+
+    def lifecycle_events(self) -> list[Event]:
+        payload = self.payload
+        if self.event == "interrupt":
+            return [stop_event("interrupt")]
+        if self.event == "rewind":
+            return [{"kind": "rollback", "turns": 1}]
+        if summary := first_text(payload, "compact_summary"):
+            summary = without_blocks(summary).rpartition("<summary>")[2]
+            return summary_events(summary.partition("</summary>")[0], "compact")
+        detail = first_text(payload, "source", "reason", "trigger", "agent_type")
+        return [{"kind": self.event, "text": scrub(detail, 100)}]
+
+    def tool_events(self, home: Project) -> list[Event]:
+        payload = self.payload
+        tools = ToolCalls(home, self.project.cwd)
+        name = first_text(payload, "tool_name", "tool")
+        arguments = payload.get("tool_input")
+        call = tools.call(name, arguments)
+        if not call or (
+            home is not self.project and not ToolCalls(self.project).call(name, arguments)
+        ):
+            return []
+        if call_id := first_text(payload, "tool_use_id"):
+            call["call"] = scrub(call_id, 100)
+        if self.event == "pre-tool-use":
+            return [unfinished(call, "call")] if call["kind"] == "command" else []
+        return self.call_results(tools, call, proposed_plan(name, arguments))
+
+    def call_results(self, tools: ToolCalls, call: Event, plan: list[Event]) -> list[Event]:
+        payload = self.payload
+        keys = ("tool_response", "tool_output", "output", "result")
+        response = next((payload[key] for key in keys if key in payload), "")
+        if payload.get("is_interrupt"):
+            return [stop_event("interrupt")]
+        error = first_text(payload, "error")
+        if payload.get("is_refused") or REFUSED.match(error):
+            return plan + refusal_events(call, error, is_users=False)
+        event, *returned = tools.results(call, *self.outcome(call, response), response)
+        return [*plan, timed(event, payload.get("duration_ms")), *returned]
+
+    def outcome(self, call: Event, response: object) -> tuple[bool | None, str]:
+        fields = as_dict(response)
+        if self.event == "post-tool-use-failure":
+            return False, exit_status(first_text(self.payload, "error") or text_of(response))[1]
+        if "llmContent" in fields:
+            output = text_of(fields["llmContent"])
+            ok, output = gemini_outcome(output) if call["kind"] == "command" else (True, output)
+            return ok and not fields.get("error"), output
+        stated, output = stated_outcome(response)
+        if stated is not None:
+            return stated, output
+        # Claude Code has another event for failures. Codex doesn't, and gives no exit status.
+        is_certain = self.agent.has_failure_event and "stdout" in fields
+        return True if is_certain or call["kind"] != "command" else None, output
+
+    def reply(self, context: str) -> bytes:
+        reply = self.envelope(context) if context else {}
+        before = b""
+        if self.notice and self.notice_form == "stderr":  # our OpenCode plugin makes a toast of it
+            write_all(2, utf8(self.notice))
+        elif self.notice and self.notice_form == "progress":
+            before = json_line({"type": "progress", "message": self.notice})
+        elif self.notice:
+            reply["systemMessage"] = self.notice
+        if self.output == "text":
+            return utf8(context + "\n" if context else "")
+        return before + json_line(reply)
+
+    def envelope(self, context: str) -> Json:
+        if self.agent.envelope:
+            return self.agent.envelope(context)
+        name = "SessionStart" if self.event == "session-start" else self.agent.prompt_event
+        return {"hookSpecificOutput": {"hookEventName": name, "additionalContext": context}}
+
+    def is_on_screen(self) -> bool:
+        events = ON_SCREEN if self.notice_form else self.agent.notice_events
+        return self.event in events and not self.is_subagent
+
+    def capture_decision(self) -> bytes:
+        """The answer to `--check-capture`."""
+        is_allowed = may_capture(self.project)
+        is_kept = is_allowed and bool(self.events(self.project))
+        state = (
+            "invalid" if self.project.problem else "active" if self.project.ignored else "inactive"
+        )
+        return json_line(
+            {"version": 1, "policy_state": state, "disposition": "keep" if is_kept else "drop"}
+        )
+
+
+# --- Recording a call in its session --------------------------------------------------------------
+
+PAGE_INTERVAL = 5 * MINUTE
+UPKEEP_INTERVAL = 30 * MINUTE  # between the runs of `maintain` that a session under way starts
+NOTICE_BYTES = 500
+NOTICES_SHOWN = 2
+ENV_FILE = Regex(r"\.env(?:rc|\.(?!example|sample|template|dist)[\w.-]++)?\Z")
+
+
+def limit_notice(store: Store) -> str:
+    return f"stopped at a limit; to go on in another agent, run `{program_for(store)} continue`"
+
+
+def broken_notice(store: Store, cause: str) -> str:
+    doctor = f"{program_for(store)} doctor"
+    return f"hooks are not working; run `{doctor}`. {one_line(scrub(cause, 400), 200)}"
+
+
+def take_notices(store: Store, card: Card) -> list[str]:
+    """What other processes have left for the person, such as a rule that was kept."""
+    lines: list[str] = []
+    for path in (notices_path(store, GLOBAL), notices_path(store, card["project"])):
+        own = read_file(path).decode("utf-8", "replace").splitlines()
+        try:
+            if own:
+                os.remove(path)
+        except OSError:
+            continue  # another window has them
+        lines += own
+    if len(lines) <= NOTICES_SHOWN:
+        return lines
+    more = counted(len(lines) - NOTICES_SHOWN, "more change")
+    return [f"`rules` and `suggestions` show {more}", *lines[-NOTICES_SHOWN:]]
+
+
+def folder_of_window(argv: list[str], cwd: str) -> str:
+    """Codex works in another folder than its process's if `-C` or `--cd` names one."""
+    for word, following in zip(argv, [*argv[1:], ""], strict=True):
+        if word.startswith(("-C", "--cd=")) or word == "--cd":
+            given = word.removeprefix("-C").removeprefix("--cd").removeprefix("=") or following
+            return real_path(absolute_in(given, slashed(cwd)))
+    return real_path(cwd)
+
+
+class Hook(Payload):
+    def __init__(
+        self, store: Store, flags: dict[str, str], payload: Json, is_remote: bool = False
+    ) -> None:
+        store.check_format()  # before a marker is cached there
+        super().__init__(store, flags, payload)
+        self.store = store
+        self.is_remote = is_remote  # it came over HTTP, so our own process says nothing of it
+        self.lines: list[str] = []  # for the person's screen
+
+    def run(self) -> str:
+        """Record the event, and return what to inject."""
+        if self.project.problem:
+            raise AiMemoryError(self.project.problem)
+        if self.is_of_no_interest():
+            return ""
+        is_private = self.is_switched_off()
+        is_allowed = allows_capture(self.project)
+        if (is_private or not is_allowed) and not (
+            self.transcript or os.path.isdir(self.store.folder)
+        ):
+            return ""  # there is no store, and nothing that one could import later
+        with Session(self.store, session_name(self.agent, self.session_id)) as session:
+            if self.is_private(session, is_private) or not is_allowed:
+                return self.run_without_capture(session)
+            if self.began_without_capture(session) or self.awaits_its_parent(session):
+                return ""
+            home = self.enter(session)
+            if not allows_capture(home) or self.is_repeat(session):
+                return ""
+            last_seen = session.state.get("last_hook", 0)
+            with Listening(home, session.state):
+                self.learn_surroundings(session, home)
+                self.record(session, home)
+            session.write_events()  # safe before anything that could fail or be slow
+            try:
+                text = self.inject(session, home, last_seen)
+                self.tell_the_person(session)
+                return text
+            finally:
+                session.wants_maintain |= not self.is_remote and self.makes_work_due(session)
+                session.save()
+
+    def is_of_no_interest(self) -> bool:
+        is_housekeeping = not self.transcript and self.agent.is_housekeeping(self.project.cwd)
+        return self.event == "other" or is_housekeeping
+
+    def is_switched_off(self) -> bool:
+        """By AI_MEMORY_PERSIST. A daemon runs hooks without the variables of the session's window.
+
+        Which window that is can't be told, so the switch counts in any that it may be.
+        """
+        agent = self.agent
+        is_off_here = is_switched_off(os.environ.get(PERSIST))
+        is_start = self.event == "session-start" and self.source != "compact"
+        if not agent.daemon_argument or self.is_remote or not (is_start or is_off_here):
+            return is_off_here
+        if not (windows := windows_of_daemon(agent.program, agent.daemon_argument)):
+            return is_off_here
+        cwd = path_key(self.project.cwd)
+        here = [w for w in windows if path_key(folder_of_window(*w[:2])) == cwd]
+        private = [window for window in windows if is_switched_off(window[2].get(PERSIST))]
+        if not here:
+            return is_off_here or bool(private)
+        # A session that is resumed or forked keeps its own folder.
+        if self.source in ("resume", "fork") or any(window in here for window in private):
+            return bool(private)
+        if private and is_start:
+            self.lines.append(f"recording this session: {PERSIST} is off only in another folder")
+        return False
+
+    def is_private(self, session: Session, is_off_now: bool) -> bool:
+        """Once it has been, it stays so, since its model goes on knowing what was said."""
+        state = session.state
+        is_unread = "tool" not in self.event and not state.get("cursor", {}).get("offset")
+        if "private" not in state and (is_off_now or is_unread or not session.card):
+            transcript = self.transcript and native_path(self.transcript)
+            if is_off_now or session.take_marks(self.agent, transcript) == "private":
+                has_past = bool(session.card) or self.source in ("resume", "fork")
+                state["private"] = now_ms() - 2000 if has_past else 0
+        return "private" in state
+
+    def tell_the_person(self, session: Session) -> None:
+        """At a limit no agent is known to show a line, so that one is said again at the next."""
+        is_limited = session.card["status"] == "limit" and self.event.startswith("stop")
+        if is_limited and self.agent.notice_events:
+            self.say([limit_notice(self.store)])
+        if self.is_on_screen() and not session.card.get("scripted"):
+            lines = session.state.pop("notices", []) + take_notices(self.store, session.card)
+            self.say(self.lines + lines)
+
+    def say(self, lines: list[str]) -> None:
+        if lines and self.store.shows_notices():
+            notice = clip_bytes(f"ai-memory: {'; '.join(lines)}", NOTICE_BYTES)
+            while printed_size(notice) > NOTICE_BYTES:  # JSON doubles quotes and backslashes
+                notice = notice[:-1]
+            self.notice = notice
+
+    def failure_reply(self, cause: str) -> bytes:
+        if self.is_on_screen() and self.event != "stop":
+            self.say([broken_notice(self.store, cause)])
+        return self.reply("")
+
+    def began_without_capture(self, session: Session) -> bool:
+        """It stays in that project, wherever the agent's shell has gone since."""
+        root = "" if session.card or self.is_fresh_start() else session.state.get("root", "")
+        return bool(root) and not Project(self.store, root).captures
+
+    def awaits_its_parent(self, session: Session) -> bool:
+        """Claude Code copies a fork's messages only after its first prompt.
+
+        They may be a private session's, so until then nothing is kept. Its transcript has it all.
+        """
+        is_fork = self.source == "fork" or session.state.get("forked")
+        is_early = not self.event.startswith(("stop", "session-end"))
+        if session.card or not (is_fork and is_early and self.transcript):
+            return False
+        if not PrivateMarks(self.store).kinds:
+            return False
+        lines = lines_of(native_path(self.transcript))
+        if any(b'"uuid"' in line or b'"forked_from_id"' in line for line in lines):
+            return False
+        session.overwrite(json_line({**session.state, "forked": True}))
+        return True
+
+    def is_repeat(self, session: Session) -> bool:
+        """A client that retries over HTTP sends the same key again."""
+        key = digest(first_text(self.payload, "ingest_key"), 4)
+        keys = session.state.get("ingest_keys", [])
+        if "ingest_key" in self.payload and key not in keys:
+            session.state["ingest_keys"] = [*keys[-255:], key]
+        return key in keys
+
+    def makes_work_due(self, session: Session) -> bool:
+        """At the end, now and then before it, and after a turn in which a rule may be stated."""
+        state = session.state
+        ends_turn = self.event.startswith("stop")
+        is_time = now_ms() - state.get("page_at", session.card["began"]) > UPKEEP_INTERVAL
+        is_time |= session.card["status"] == "limit"  # with `sync`, another machine may go on
+        is_due = self.event == "session-end" or (ends_turn and (is_time or "may_teach" in state))
+        if is_due := is_due and bool(session.card.get("prompted")):
+            state["page_at"] = now_ms()
+            state.pop("may_teach", None)
+        return is_due
+
+    def may_inject(self) -> bool:
+        is_wanted = not is_switched_off(os.environ.get("AI_MEMORY_HANDOFF"))
+        return is_wanted and self.listens and not self.is_subagent
+
+    def run_without_capture(self, session: Session) -> str:
+        """Store none of its text, now or from its transcript later. It may still be handed work."""
+        state = session.state
+        is_first = self.event == "session-start" or not state.get("muted")
+        if self.session_id == UNNAMED:  # all sessions without an id have that one
+            state.pop("private", None)
+        else:
+            self.mark(session)
+        session.overwrite(json_line({"root": self.project.root, **state, "muted": True}))
+        is_surprising = self.agent.daemon_argument or not is_switched_off(os.environ.get(PERSIST))
+        if is_first and "private" in state and is_surprising and self.is_on_screen():
+            self.say([f"not recording this session, since {PERSIST} is or was off for it"])
+        is_start = self.event == self.agent.first_answered and self.source in ("startup", "new")
+        if not (is_first and is_start and self.may_inject()):
+            return ""
+        session.card = {"session": session.name, "agent": self.agent.name}
+        return self.answer_unrecorded(session)
+
+    def mark(self, session: Session) -> None:
+        """In the journal, where it outlasts `local/` and travels with backups."""
+        state = session.state
+        if "private" not in state:
+            if not state.get("muted"):
+                PrivateMarks(self.store).add("muted", [session.name])
+            return
+        marks = PrivateMarks(self.store)
+        marks.add("private", [session.name])
+        if self.transcript:
+            path, has_ended = native_path(self.transcript), self.event == "session-end"
+            marks.follow(self.agent, session.name, path, state["private"], has_ended)
+
+    def enter(self, session: Session) -> Project:
+        """Start or take up the session, and return the project where it began."""
+        muted = session.state.get("muted")
+        self.find_card(session)
+        card = session.card
+        if self.event == "session-start" or "process" not in card:
+            self.note_caller(card)
+        if muted:
+            session.state["muted"] = True
+        if at_home := self.project.was_at(card["place"]):
+            self.project.register()
+            card["place"] = self.project.place  # its folder may have been moved
+            session.state["root"] = self.project.root
+        home = self.project if at_home else Project(self.store, session.state["root"])
+        if self.transcript:
+            self.follow_transcript(session, home)
+        return home
+
+    def find_card(self, session: Session) -> None:
+        if not session.card and not self.is_fresh_start():
+            session.recover(self.project)
+        if not session.card or self.reuses_id(session):
+            if session.card:
+                session.card["ended"] = True
+                session.save()
+            session.begin(self.agent, self.session_id, self.project)
+
+    def follow_transcript(self, session: Session, home: Project) -> None:
+        """When a session moves to another file, the rest of the old one is read first."""
+        path = native_path(self.transcript)
+        if session.state.get("transcript", path) != path and allows_capture(home):
+            session.catch_up(home)
+        session.state["transcript"] = path
+
+    def note_caller(self, card: Card) -> None:
+        pid, is_scripted = (
+            (0, False) if self.is_remote else self.agent.find_caller(self.agent, self.session_id)
+        )
+        card["process"] = (pid, process_identity(pid), digest(host_name(), 4)) if pid else None
+        card["scripted"] = is_scripted or self.is_ephemeral() or not self.listens
+
+    def is_ephemeral(self) -> bool:
+        """Codex keeps no transcript of the threads that its app starts by itself."""
+        return self.agent.has_ephemeral_threads and self.payload.get("transcript_path", "") is None
+
+    def is_fresh_start(self) -> bool:
+        return self.event == "session-start" and self.source in ("startup", "clear")
+
+    def reuses_id(self, session: Session) -> bool:
+        """Agents never use an id twice, but people who try hooks by hand do."""
+        card = session.card
+        has_moved = not self.project.was_at(card["place"])
+        if self.is_fresh_start():
+            return has_moved or bool(card.get("prompted") or card.get("ended"))
+        is_by_hand = not self.transcript and len(self.session_id) < 32
+        is_under_way = session.state.get("started") and not card.get("ended")
+        is_inside = relative_to(self.project.cwd, session.state["root"]) is not None
+        is_prompt = self.event == "user-prompt-submit"
+        return has_moved and is_by_hand and is_prompt and not is_under_way and not is_inside
+
+    def learn_surroundings(self, session: Session, home: Project) -> None:
+        """The agent can read its environment and the .env files, and repeat a value from them."""
+        folders = {home.root, self.project.cwd}
+        names = ((f, name) for f in folders if os.access(f, os.R_OK) for name in list_folder(f))
+        paths = (os.path.join(folder, name) for folder, name in names if ".env" in name)
+        files = [
+            p for p in paths if ENV_FILE.search(p) and os.path.isfile(p) and os.access(p, os.R_OK)
+        ]
+        stamp = digest(str(sorted(file_stamp(os.stat(file)) for file in files)), 4)
+        if self.event == "session-start" or "surroundings" not in session.state:
+            variables = {} if self.is_remote else os.environ
+            learn_from_unstored(
+                "\n".join(
+                    f"{name}={value}"
+                    for name, value in variables.items()
+                    if len(value) <= LONGEST_VALUE
+                )
+            )
+        if session.state.get("surroundings") != stamp:
+            session.state["surroundings"] = stamp
+            for file in files:
+                with open(file, "rb") as opened:
+                    data = opened.read(UNSTORED_WINDOW)
+                text = data.replace(b"\0", b"").decode("utf-8", "ignore")  # PowerShell's is UTF-16
+                learn_from_unstored(text.removeprefix("\ufeff"))
+
+    def record(self, session: Session, home: Project) -> None:
+        worked = session.card["worked"]
+        if self.event == "session-start":
+            session.state["started"] = True
+        if self.agent.sends_briefs_as_prompts:
+            self.note_subagents_brief(session)
+        if self.reads_transcript(session.card):
+            session.catch_up(home)
+        self.note_limit(session)
+        home.withheld.update(session.state.get("cursor", {}).get("withheld", ()))
+        for event in map(ToolCalls(home, self.project.cwd).storable, self.events(home)):
+            session.add_from_hook(self.attributed(event))
+            self.tell_of_loss(session, event)
+        if home.withheld:
+            session.state.setdefault("cursor", {})["withheld"] = [*home.withheld][:MOST_FIGURES]
+        if home.branch and (branch := scrub(home.branch, 300)) != session.state.get("branch"):
+            session.state["branch"] = branch
+            session.add({"kind": "branch", "text": branch})
+        if self.event == "session-end" and not self.is_remote:
+            session.note_shell_changes(home)
+        self.note_manner(session)
+        self.note_time(session, has_worked=session.card["worked"] > worked)
+
+    def tell_of_loss(self, session: Session, event: Event) -> None:
+        if event["kind"] == "prompt" and event["text"].endswith(PRIVATE_REST):
+            session.notify("a <private> tag was not closed, so the rest of that prompt is not kept")
+        elif event["kind"] == "prompt" and TOO_LONG in event["text"]:
+            session.notify("that prompt is too long to store whole, so its middle is not kept")
+
+    def note_subagents_brief(self, session: Session) -> None:
+        """Where a brief comes as any prompt does, only the start just before it tells it apart."""
+        now = now_ms()
+        due = [brief for brief in session.state.get("briefs", ()) if now - brief[1] < MINUTE]
+        subagent = digest(first_text(self.payload, "agent_id"), 4)
+        if self.event == "subagent-start":
+            due.append((subagent, now))
+        elif self.event == "subagent-stop":
+            due = [brief for brief in due if brief[0] != subagent]
+        elif self.event == "user-prompt-submit" and due:
+            del due[0]
+            self.is_subagent = True
+        session.state["briefs"] = [] if self.event == "stop" else due
+
+    def attributed(self, event: Event) -> Event:
+        if not self.is_subagent:
+            return event
+        return {**event, "subagent": scrub(first_text(self.payload, "agent_type"), 100) or True}
+
+    def note_manner(self, session: Session) -> None:
+        card = session.card
+        if self.event == "user-prompt-submit" and self.raw_prompt().startswith("<hook_context>"):
+            card["scripted"] = True  # only headless Gemini puts the injection into the prompt
+        if self.event == "session-end" and self.payload.get("reason") == "clear":
+            card["cleared"] = True
+        if self.is_ephemeral() and "prompted" in card:  # it is no work until something follows
+            if self.event not in ("user-prompt-submit", "session-end"):
+                session.state["replied"] = True
+            card["prompted"] = "replied" in session.state
+
+    def note_time(self, session: Session, has_worked: bool) -> None:
+        card = session.card
+        card["seen"] = session.state["last_hook"] = max(now_ms(), card["seen"])
+        if has_worked and self.event != "session-start":
+            card["worked"] = max(card["worked"], card["seen"])
+        card["ended"] = self.event == "session-end" or (bool(card.get("ended")) and self.is_late())
+
+    def is_late(self) -> bool:
+        """Whether this hook may arrive after its session's end without meaning that it goes on."""
+        return self.is_subagent or self.event in ("stop", "stop-failure", "interrupt")
+
+    def reads_transcript(self, card: Card) -> bool:
+        """Prompt and tool hooks seldom do: they are the ones that the user waits for most often."""
+        if self.event == "session-start":
+            return self.source in ("resume", "compact")
+        if self.event == "user-prompt-submit":  # no hook told how the last turn ended
+            return card["status"] == "working" and not self.agent.has_failure_event
+        return self.event in ("stop", "stop-failure", "interrupt", "pre-compact", "session-end")
+
+    def note_limit(self, session: Session) -> None:
+        is_recent = now_ms() - session.card.get("status_at", 0) < HOLD_TIME
+        if self.event == "user-prompt-submit" and session.card["status"] == "limit" and is_recent:
+            session.notify(limit_notice(self.store))
+
+    def inject(self, session: Session, home: Project, last_seen: int) -> str:
+        if not self.may_inject() or session.card.get("subagent"):
+            return ""
+        if self.event == "session-start" or not (last_seen or self.agent.has_start_event):
+            self.start_upkeep(session)
+            session.state["unanswered"] = self.source, last_seen or session.card["worked"]
+        return self.answer(session, home, last_seen)
+
+    def answer(self, session: Session, home: Project, last_seen: int) -> str:
+        """Only a start and a prompt get one. See AnsweringHook."""
+        return ""
+
+    def answer_unrecorded(self, session: Session) -> str:
+        return ""
+
+    def start_upkeep(self, session: Session) -> None:
+        sweep_unpacked_copies()
+        is_wanted = self.store.is_on("bridge", "auto") or self.store.is_on("sync", "auto")
+        session.wants_maintain |= is_wanted and not self.is_remote
+
+
+# --- The hook's process: its flags, its stdin, and a valid reply whatever happens -----------------
+
+PAYLOAD_BYTES = 32 * 1024 * 1024
+STDIN_SECONDS = 1.5
+HOOK_SECONDS = 4.5
+BAD_PAYLOAD = "could not parse event payload as JSON; nothing was captured"
+HELP_FLAGS = ("--help", "-h")
+FLAGS_WITH_VALUES = (
+    "--data-dir --config --event --agent --output --notices --server-url --auth-token"
+    " --project-strategy"
+).split()
+
+
+def read_flags(argv: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Flags and other words. Nothing is an error: argparse would exit 2, which blocks a prompt."""
+    flags: dict[str, str] = {}
+    words: list[str] = []
+    for before, word in zip(["", *argv], argv, strict=False):
+        if word == "--":
+            break  # the rest is text
+        if word.startswith("-"):
+            name, _, flags[name] = word.partition("=")
+        elif before in FLAGS_WITH_VALUES:
+            flags[before] = word
+        else:
+            words.append(word)
+    return flags, words
+
+
+class Watchdog:
+    """Ends the process with a valid reply, whatever the hook is stuck on: stdin, a lock, a disk."""
+
+    def __init__(self, silence: bytes) -> None:
+        self.silence = silence
+        self.replied = _thread.allocate_lock()
+        self.awaits_payload = True
+        _thread.start_new_thread(self.watch, ())
+
+    def watch(self) -> None:
+        time.sleep(STDIN_SECONDS)
+        if self.awaits_payload:
+            self.exit(self.silence, BAD_PAYLOAD)
+        time.sleep(HOOK_SECONDS - STDIN_SECONDS)
+        self.exit(self.silence, f"gave up after {HOOK_SECONDS} s")
+        os._exit(0)  # the reply itself is stuck
+
+    def exit(self, reply: bytes, warning: str = "") -> None:
+        """Exit without Python's tear-down, which takes longer than most hooks."""
+        if self.replied.acquire(blocking=False):
+            try:
+                write_all(1, reply)
+                write_all(2, utf8(f"ai-memory hook warning: {warning}\n") if warning else b"")
+            finally:
+                os._exit(0)
+
+
+def read_payload() -> Json | None:
+    """One JSON object from stdin, without waiting for an end that some hosts never send."""
+    data = bytearray()
+    tried = 0
+    while chunk := os.read(0, 1 << 20):
+        data += chunk
+        if len(data) > PAYLOAD_BYTES:
+            raise AiMemoryError(
+                f"the payload is over {PAYLOAD_BYTES >> 20} MiB; nothing was captured"
+            )
+        if tried < PAYLOAD_BYTES and chunk.rstrip().endswith(b"}"):
+            if (payload := parse_object(bytes(data))) is not None:
+                return payload
+            tried += len(data)  # every chunk may end in a brace
+    return parse_object(bytes(data))
+
+
+def report_failure(
+    error: BaseException, store: Store, flags: dict[str, str], hook: Hook | None
+) -> bytes:
+    """Log it, and return a reply that tells the person, if the agent can show one."""
+    cause = str(error) if isinstance(error, AiMemoryError) else repr(error)
+    store.warn(cause)
+    if hook:
+        return hook.failure_reply(cause)
+    is_shown = agent_named(flags.get("--agent", "")).notice_events == ON_SCREEN
+    is_due = is_shown and flags.get("--event") in ON_SCREEN[:2] and cause != BAD_PAYLOAD
+    if is_due and store.shows_notices():
+        return json_line({"systemMessage": f"ai-memory: {broken_notice(store, cause)}"})
+    return b""
+
+
+def run_hook(kind: type[Hook], flags: dict[str, str], payload: Json | None = None) -> NoReturn:
+    reply = b"" if flags.get("--output") == "text" else b"{}\n"
+    watchdog = Watchdog(reply)
+    store = hook = None
+    try:
+        store = Store(flags.get("--data-dir", ""))
+        store.open_known_values()
+        if sys.platform == "win32":
+            import msvcrt
+
+            for descriptor in (0, 1):
+                msvcrt.setmode(descriptor, BINARY)
+        payload = payload or read_payload()
+        watchdog.awaits_payload = False
+        if payload is None:
+            raise AiMemoryError(BAD_PAYLOAD)
+        hook = kind(store, flags, payload)
+        reply = (
+            hook.capture_decision()
+            if "--check-capture" in flags
+            else hook.reply(without_known(hook.run()))
+        )
+    except BaseException as error:  # nothing that goes wrong here may reach the agent
+        if store:
+            reply = report_failure(error, store, flags, hook) or reply
+    finally:
+        watchdog.exit(reply)
+        time.sleep(HOOK_SECONDS)  # the watchdog replied first, and is about to exit
+        os._exit(0)
+
+
+def is_claude_flow_call(flags: dict[str, str], words: list[str]) -> bool:
+    """`hook session-end -s ID` comes from a script, which sends no payload."""
+    is_named_so = " ".join(words[:2]) in ("hook session-end", "hook session-restore")
+    return is_named_so and "--event" not in flags and "--agent" not in flags
+
+
+def are_flags(argv: list[str]) -> bool:
+    """Whether each word is a flag, or follows one."""
+    pairs = zip(["", *argv], argv, strict=False)
+    return all(
+        word.startswith("-") or (before.startswith("-") and "=" not in before)
+        for before, word in pairs
+    )
+
+
+def is_hook_call(argv: list[str]) -> bool:
+    flags, words = read_flags(argv)
+    # A flag that we don't know may have put its value first.
+    opening = argv[: argv.index("hook")] if "hook" in words else []
+    is_hook = words[:1] == ["hook"] or (bool(opening) and "--event" in flags and are_flags(opening))
+    return is_hook and not is_claude_flow_call(flags, words) and flags.keys().isdisjoint(HELP_FLAGS)
+
+
+def record_if_called_to(argv: list[str]) -> None:
+    """For a hook that injects nothing. The frozen program has loaded no more than it needs."""
+    flags = read_flags(argv)[0]
+    if is_hook_call(argv) and event_called(flags.get("--event", "")) not in (
+        *ANSWERED_EVENTS,
+        "other",
+    ):
+        run_hook(Hook, flags)
+
+
+if __name__ == "__main__":  # the first gate
+    record_if_called_to(sys.argv[1:])
+
+
+# ==================================================================================================
+# Part 6. The handoff
 #
 # A function of Turns and of what git has now. An Account is made of Passages: stored words under a
 # label of ours, which claim their part of a Budget in a fixed order. It quotes and does not
 # interpret, and no label says more than structure proves. Stored text can't close the fence around
 # it.
 # ==================================================================================================
+
 
 # --- Terms: the words of a text, without their endings --------------------------------------------
 
@@ -6500,19 +7405,13 @@ GENERIC_WORDS = (
 )
 LONGEST_WORD = 64
 LONGEST_NAME_PART = 40  # a longer run of letters and digits is a hash
-MOST_TOKENS_KEPT = 20_000
+MOST_TOKENS_KEPT = 40_000
 # A quick sieve for prompts that may hold a rule. Japanese and Chinese all pass.
 MAY_INSTRUCT = Regex(
     r"n['’]t|dont|not? |never|must|always|only|instead|use[s ]|avoid|keep|stop |remember|now on"
     r"|forward"
     r"|future|rules|constraints|niemals|darf|nunca|jam[aá]"
     r"|[\u0400-\u04ff\u3000-\uffff]"
-)
-
-# A narrower one, for what `requests_in` may find: only such a prompt is worth a `maintain`.
-MAY_TEACH = Regex(
-    r"never|always|\bever\b|remember|memory|now on|hence|forward|future|rule|standing"
-    r"|(?:claude|agents|gemini)\.md|覚え|今後|これから|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]"
 )
 
 
@@ -6524,6 +7423,10 @@ def stem_of(word: str) -> str:
     return stem[:-1] if is_doubled else stem
 
 
+def is_plain_word(token: str) -> bool:
+    return token.isascii() and token.isalpha() and token[1:].islower()
+
+
 def name_terms(name: str) -> tuple[str, ...]:
     """An identifier or a path has a term of its own, first, and those of its parts."""
     words: list[str] = NAME_JOINT.split(name)
@@ -6531,15 +7434,16 @@ def name_terms(name: str) -> tuple[str, ...]:
     parts = [part for word in readable for part in WORD_PART.findall(word) if len(part) > 1]
     language = words[-1].replace("++", "pp").replace("#", "sharp")
     words[-1] = words[-1].rstrip("+#")
-    stems = map(stem_of, ("".join(words), *words, *parts, language))
-    return tuple(dict.fromkeys(PUNCTUATION.sub("", stem) for stem in stems))
+    spellings = dict.fromkeys(("".join(words), *words, *parts, language))
+    stems = (TOKEN_TERMS[word][0] if is_plain_word(word) else stem_of(word) for word in spellings)
+    return tuple(dict.fromkeys(s if s.isalnum() else PUNCTUATION.sub("", s) for s in stems))
 
 
 class TokenTerms(dict[str, tuple[str, ...]]):
     """Each token's terms, remembered because most tokens come up many times."""
 
     def __missing__(self, token: str) -> tuple[str, ...]:
-        if token.isascii() and token.isalpha() and token[1:].islower():
+        if is_plain_word(token):
             terms: tuple[str, ...] = (stem_of(token),)
         elif UNSPACED_LETTER.match(token):  # its letters, and its overlapping pairs
             terms = (*token, *(token[n : n + 2] for n in range(len(token) - 1)))
@@ -6606,10 +7510,6 @@ class Budget:
         self.size += printed_size(text)
 
 
-def printed_size(text: str) -> int:
-    return len(utf8(json_text(text))) - 2
-
-
 def fenced(heading: str, lines: Iterable[str]) -> str:
     return "\n".join((heading, NOTICE, FENCE_START, *lines, FENCE_END))
 
@@ -6640,10 +7540,6 @@ def as_inert(text: str) -> str:
 
 def as_quotation(text: str, indent: str = "") -> str:
     return "\n".join(f"{indent}> {line}".rstrip() for line in defused(text).splitlines())
-
-
-def handoff_id(card: Card) -> str:
-    return digest(f"{card['project']}/{card['session']}", 4)
 
 
 # --- The user's own words: what was typed and not pasted, and the rules among it ------------------
@@ -6740,10 +7636,6 @@ def typed_sentences(prompt: str) -> Iterator[str]:
 def is_list_of_rules(line: str) -> bool:
     lead_in, colon, items = line.replace("：", ":").partition(":")
     return bool(colon and LIST_MARK.match(items.lstrip("*")) and RULES_FOLLOW.search(lead_in))
-
-
-def is_question(sentence: str) -> bool:
-    return sentence.rstrip("\"')」）* ").endswith(("?", "？", "؟", "か。", "吗", "嗎"))
 
 
 def is_rule(sentence: str) -> bool:
@@ -7062,7 +7954,6 @@ REMOVES_FILES = Regex(r"(?:git )?rm (?!.*--cached)")
 FILE_ARGUMENT = Regex(r"(?<= )[\w./-]*\w\.[A-Za-z]\w{0,7}(?!\S)")
 QUOTED_ARGUMENT = Regex(r"""'[^']*+'|"[^"]*+\"""")
 WRITTEN_FILE = Regex(r"(?<![\d&])>>? ?([\w./-]*\w\.[A-Za-z]\w{0,7})(?!\S)")
-OWN_NOTES = Regex(r"/\.(?:claude|codex|gemini)/|^/(?:private/)?tmp/|^/dev/|/AppData/Local/Temp/")
 UNDONE_COMMITS = Regex(r"git reset(?: --\w+)* HEAD(?:~(\d*)|\^)(?= *(?:[;&|\n]|\Z))")
 GIT_FOLDER = Regex(r"""\bgit -C (?:"[^"]*+"|\S++) """)
 COMMIT_LINE = Regex(r"(?m)^\[(\S+)(?: \([^)]*\))? ([0-9a-f]{7,40})\] (.*)")
@@ -7095,13 +7986,6 @@ def open_plan_items(events: Iterable[Event]) -> list[tuple[str, str, Event]]:
     return [
         item for item in plan_items(events).values() if item[0] and item[1] not in CLOSED_STATUSES
     ]
-
-
-def changed_files(events: list[Event]) -> list[str]:
-    """Files that were really changed, the latest first."""
-    edits = (e for e in reversed(events) if e["kind"] == "edit" and e.get("ok", True))
-    paths = dict.fromkeys(path for event in edits for path in event["paths"])
-    return [path for path in paths if not OWN_NOTES.search(path)]
 
 
 def files_removed(events: list[Event]) -> set[str]:
@@ -7234,10 +8118,6 @@ STATEMENT_END = Regex(r"[.?!](?<!\d\.)(?=\s)|[。？！]|(?<![:：])(?=\n)")
 LINK_TO_FILE = Regex(r"\[([^\]\[\n]{1,200}+)\]\((?!https?:)[^()\s]{1,500}+\)")
 # What says nothing once a text is on one line: bold marks, heading marks, rules, a table's frame.
 LAYOUT = Regex(r"(?m)\*\*|^#++ |^[-|:=_ ]{3,}+$|^```\w*+$")
-
-
-def size_of(text: str) -> int:
-    return len(utf8(text))
 
 
 def opening_of(text: str, limit: int, breaks: Sequence[str] = BREAKS) -> str:
@@ -7399,7 +8279,6 @@ def short_paths(paths: list[str]) -> list[str]:
 
 # In bytes. A request this short means little by itself: "yes", "B", "do the rest", "続けて".
 BARE_REQUEST = 30
-SHORT_REQUEST = 120  # it still may: "fix 1 and 3, and open an issue for the other one"
 FOLLOW_UP = 400  # it may answer a question or pick from a list, and say more besides
 MOST_LEAD_UP = 4  # turns, not counting those with a bare request
 ANNOUNCEMENT = 80
@@ -8189,10 +9068,6 @@ GOES_ON = Regex(
 # "cursor" and "vs" are everyday words.
 AGENTS_FIRST_NAMES = [a.title.split()[0] for a in AGENT_ROWS if a not in (CURSOR, VS_CODE)]
 NAMES_AN_AGENT = Regex(rf"(?ai)\b(?:{'|'.join(AGENTS_FIRST_NAMES)})\b(?![.-]\w)")
-EVERY_TASKS_FILE = Regex(
-    r"(?i)(?:\A|/)(?:readme|changelog|agents\.md|claude\.md|\.gitignore|makefile|package\.json"
-    r"|pyproject\.toml|requirements|cargo\.toml|go\.(?:mod|sum)|pom\.xml)|[.-]lock\b"
-)
 
 
 def agent_title(card: Card) -> str:
@@ -8397,13 +9272,25 @@ def write_pointer(card: Card, why: str, program: str) -> str:
     )
 
 
+def budget_of_command(store: Store, sessions: list[list[Turn]], is_full: bool) -> Budget:
+    chosen = store.handoff_budget()
+    return Budget(UNLIMITED, UNLIMITED) if is_full else handoff_budget(chosen, sessions)
+
+
+def handoff_markdown(summary: str, steps: list[str], questions: list[str], files: list[str]) -> str:
+    lists = {"Next steps": steps, "Open questions": questions, "Files": files}
+    parts = [summary.strip() and f"## State\n{summary.strip()}"]
+    parts += [f"## {title}\n- " + "\n- ".join(items) for title, items in lists.items() if items]
+    return "\n".join(parts)
+
+
 # ==================================================================================================
-# Part 6. The hook
+# Part 7. Delivery
 #
-# Payload is one call from an agent. Hook records it, Delivery decides which task to show, and
-# Recall adds memories. An event is written before anything slow or fallible is tried. A hook exits
-# 0 with a valid reply by its own deadline, and needs no server.
+# An Offer is what waits for one receiver. Delivery decides which task a hook shows and who takes
+# it, and Recall adds memories. AnsweringHook asks both, and exits at the gate that ends this part.
 # ==================================================================================================
+
 
 # --- Intent: whether a prompt goes on with a task, and with which ---------------------------------
 
@@ -8523,7 +9410,6 @@ def is_called_by_id(card: Card, prompt: str) -> bool:
 
 # --- Delivery: which task is shown to whom, and who takes it --------------------------------------
 
-HOLD_TIME = 10 * MINUTE
 A_FEW_HOURS = 6 * 60 * MINUTE
 GREETING = 6  # bytes. "hi" says nothing of the task
 TASKS_WATCHED = 12  # for a sign that a session has taken one up
@@ -9315,634 +10201,20 @@ def is_gone(root: str, file: str) -> bool:
     return os.path.isdir(root) and not os.path.lexists(native_path(os.path.join(root, file)))
 
 
-# --- Payloads: what one call from an agent says, and the reply in its form ------------------------
+# --- Answering a start or a prompt ----------------------------------------------------------------
 
 
-HOOK_EVENTS = {
-    spelling: event
-    for event, others in {
-        "session-start": "",
-        "user-prompt-submit": "userprompt beforesubmitprompt beforeagent preinvocation",
-        "pre-tool-use": "beforetool",
-        "post-tool-use": "aftertool",
-        "post-tool-use-failure": "",
-        "pre-compact": "precompress",
-        "post-compaction": "postcompact",
-        "reply": "afteragentresponse",
-        "stop": "afteragent",
-        "stop-failure": "erroroccurred",
-        "interrupt": "",
-        "rewind": "",
-        "session-end": "",
-        "subagent-start": "",
-        "subagent-stop": "subagentend",
-    }.items()
-    for spelling in (event.replace("-", ""), *others.split())
-}
-AUTOMATIC_PROMPTS = ("system", "loop_wakeup", "schedule_wakeup", "poll_event")  # Claude's sources
-UNNAMED = "unnamed"  # the id of a session that gives none
-CWD_FIELDS = ("cwd", "current_dir", "working_dir", "directory")
-
-
-def stated_outcome(response: object) -> tuple[bool | None, str]:
-    fields = as_dict(response)
-    parts = (first_text(fields, key) for key in ("stdout", "output", "stderr"))
-    stated, output = exit_status("\n".join(filter(None, parts)) or text_of(response))
-    code = fields.get("exit_code", fields.get("exitCode"))
-    return (stated if code is None else code == 0), output
-
-
-class Payload:
-    """One call from any agent, in our own terms. Reading it stores nothing."""
-
-    def __init__(self, store: Store, flags: dict[str, str], payload: Json) -> None:
-        self.output = flags.get("--output", "")
-        self.notice_form = flags.get("--notices", "")
-        self.notice = ""
-        self.payload = payload = self.in_our_terms(flags, payload)
-        self.listens = bool(self.output) or self.agent.name in AGENTS
-        self.session_id = self.find_session_id()
-        if parent := self.parent_session(store):
-            self.payload = payload = {**payload, "agent_id": self.session_id}
-            self.session_id = parent
-        self.project = Project(store, first_text(payload, *CWD_FIELDS) or os.getcwd())
-        for folder in text_of(payload.get("other_folders")).splitlines():  # of one workspace
-            if real_path(folder) != self.project.cwd and not allows_capture(Project(store, folder)):
-                self.project.captures = False
-        self.is_subagent = bool(payload.get("agent_id")) or self.event.startswith("subagent")
-        self.transcript = "" if self.is_subagent else first_text(payload, "transcript_path")
-        self.source = first_text(payload, "source") or "startup"
-
-    def in_our_terms(self, flags: dict[str, str], payload: Json) -> Json:
-        """It also settles which event of which agent this is."""
-        spelling = flags.get("--event") or first_text(payload, "hook_event_name")
-        event = HOOK_EVENTS.get("".join(filter(str.isalpha, spelling.lower())), "other")
-        agent = calling_agent(flags.get("--agent", ""), payload)
-        changes = agent.dialect(event, payload) if agent and agent.dialect else {}
-        self.event: str = changes.get("event", event) if agent else "other"
-        self.agent = agent or Agent("other")
-        return payload | changes
-
-    def parent_session(self, store: Store) -> str:
-        """Looked for until it is found, or this is known as a session of the user's own."""
-        if not self.agent.find_parent or self.payload.get("agent_id"):
-            return ""
-        name = session_name(self.agent, self.session_id)
-        note = store.path("local", "parents", name)
-        if (known := read_file(note)) or os.path.exists(state_path(store, name)):
-            return known.decode()
-        if parent := self.agent.find_parent(self.payload):
-            replace_file(note, utf8(parent))
-        return parent
-
-    def find_session_id(self) -> str:
-        for key in ("session_id", "sessionId", "sessionID", "session", "conversationId"):
-            if self.payload.get(key):
-                return str(self.payload[key])
-        return new_id() if self.event == "session-start" else UNNAMED
-
-    def raw_prompt(self) -> str:
-        fields = (text_of(self.payload.get(key)) for key in ("prompt", "message", "text"))
-        return next(filter(None, fields), "")
-
-    def prompt(self) -> list[Event]:
-        if not hasattr(self, "prompts"):
-            self.prompts = [] if self.is_subagent else self.read_prompt()
-        return self.prompts
-
-    def read_prompt(self) -> list[Event]:
-        sent = self.raw_prompt()
-        typed = first_text(self.payload, "typed_prompt")
-        if self.payload.get("source") in AUTOMATIC_PROMPTS:
-            return message_events(unwrapped(sent), "schedule")
-        if typed.startswith("/"):
-            return prompt_events(typed) + message_events(unwrapped(sent), "template")
-        if typed or self.payload.get("is_unattributed"):
-            return prompt_events(sent, {"typed": whole_speech(without_blocks(typed))})
-        return prompt_events(sent)
-
-    def request(self) -> str:
-        """What the user asked for with this prompt, if it is theirs."""
-        return "".join(event["text"] for event in self.prompt() if event["kind"] == "prompt")
-
-    def events(self, home: Project) -> list[Event]:
-        payload = self.payload
-        said = first_text(payload, "last_assistant_message", "prompt_response")
-        if self.event == "user-prompt-submit":
-            return self.prompt()
-        if "tool" in self.event:
-            return self.tool_events(home)
-        if self.event == "reply":
-            return [] if self.is_subagent else reply_events(first_text(payload, "text"))
-        if self.event == "stop":
-            return [*reply_events(said.removeprefix("[no response text]")), stop_event("done")]
-        if self.event == "stop-failure":
-            return [failure_event(said, first_text(payload, "error"))]
-        return self.lifecycle_events()
-
-    def lifecycle_events(self) -> list[Event]:
-        payload = self.payload
-        if self.event == "interrupt":
-            return [stop_event("interrupt")]
-        if self.event == "rewind":
-            return [{"kind": "rollback", "turns": 1}]
-        if summary := first_text(payload, "compact_summary"):
-            summary = without_blocks(summary).rpartition("<summary>")[2]
-            return summary_events(summary.partition("</summary>")[0], "compact")
-        detail = first_text(payload, "source", "reason", "trigger", "agent_type")
-        return [{"kind": self.event, "text": scrub(detail, 100)}]
-
-    def tool_events(self, home: Project) -> list[Event]:
-        payload = self.payload
-        tools = ToolCalls(home, self.project.cwd)
-        name = first_text(payload, "tool_name", "tool")
-        arguments = payload.get("tool_input")
-        call = tools.call(name, arguments)
-        if not call or (
-            home is not self.project and not ToolCalls(self.project).call(name, arguments)
-        ):
-            return []
-        if call_id := first_text(payload, "tool_use_id"):
-            call["call"] = scrub(call_id, 100)
-        if self.event == "pre-tool-use":
-            return [unfinished(call, "call")] if call["kind"] == "command" else []
-        return self.call_results(tools, call, proposed_plan(name, arguments))
-
-    def call_results(self, tools: ToolCalls, call: Event, plan: list[Event]) -> list[Event]:
-        payload = self.payload
-        keys = ("tool_response", "tool_output", "output", "result")
-        response = next((payload[key] for key in keys if key in payload), "")
-        if payload.get("is_interrupt"):
-            return [stop_event("interrupt")]
-        error = first_text(payload, "error")
-        if payload.get("is_refused") or REFUSED.match(error):
-            return plan + refusal_events(call, error, is_users=False)
-        event, *returned = tools.results(call, *self.outcome(call, response), response)
-        return [*plan, timed(event, payload.get("duration_ms")), *returned]
-
-    def outcome(self, call: Event, response: object) -> tuple[bool | None, str]:
-        fields = as_dict(response)
-        if self.event == "post-tool-use-failure":
-            return False, exit_status(first_text(self.payload, "error") or text_of(response))[1]
-        if "llmContent" in fields:
-            output = text_of(fields["llmContent"])
-            ok, output = gemini_outcome(output) if call["kind"] == "command" else (True, output)
-            return ok and not fields.get("error"), output
-        stated, output = stated_outcome(response)
-        if stated is not None:
-            return stated, output
-        # Claude Code has another event for failures. Codex doesn't, and gives no exit status.
-        is_certain = self.agent.has_failure_event and "stdout" in fields
-        return True if is_certain or call["kind"] != "command" else None, output
-
-    def reply(self, context: str) -> bytes:
-        reply = self.envelope(context) if context else {}
-        before = b""
-        if self.notice and self.notice_form == "stderr":  # our OpenCode plugin makes a toast of it
-            write_all(2, utf8(self.notice))
-        elif self.notice and self.notice_form == "progress":
-            before = json_line({"type": "progress", "message": self.notice})
-        elif self.notice:
-            reply["systemMessage"] = self.notice
-        if self.output == "text":
-            return utf8(context + "\n" if context else "")
-        return before + json_line(reply)
-
-    def envelope(self, context: str) -> Json:
-        if self.agent.envelope:
-            return self.agent.envelope(context)
-        name = "SessionStart" if self.event == "session-start" else self.agent.prompt_event
-        return {"hookSpecificOutput": {"hookEventName": name, "additionalContext": context}}
-
-    def is_on_screen(self) -> bool:
-        events = ON_SCREEN if self.notice_form else self.agent.notice_events
-        return self.event in events and not self.is_subagent
-
-    def capture_decision(self) -> bytes:
-        """The answer to `--check-capture`."""
-        is_allowed = may_capture(self.project)
-        is_kept = is_allowed and bool(self.events(self.project))
-        state = (
-            "invalid" if self.project.problem else "active" if self.project.ignored else "inactive"
-        )
-        return json_line(
-            {"version": 1, "policy_state": state, "disposition": "keep" if is_kept else "drop"}
-        )
-
-
-# --- Recording a call in its session, and deciding what to inject ---------------------------------
-
-PAGE_INTERVAL = 5 * MINUTE
-UPKEEP_INTERVAL = 30 * MINUTE  # between the runs of `maintain` that a session under way starts
-NOTICE_BYTES = 500
-NOTICES_SHOWN = 2
-ENV_FILE = Regex(r"\.env(?:rc|\.(?!example|sample|template|dist)[\w.-]++)?\Z")
-
-
-def limit_notice(store: Store) -> str:
-    return f"stopped at a limit; to go on in another agent, run `{program_for(store)} continue`"
-
-
-def broken_notice(store: Store, cause: str) -> str:
-    doctor = f"{program_for(store)} doctor"
-    return f"hooks are not working; run `{doctor}`. {one_line(scrub(cause, 400), 200)}"
-
-
-def take_notices(store: Store, card: Card) -> list[str]:
-    """What other processes have left for the person, such as a rule that was kept."""
-    lines: list[str] = []
-    for path in (notices_path(store, GLOBAL), notices_path(store, card["project"])):
-        own = read_file(path).decode("utf-8", "replace").splitlines()
-        try:
-            if own:
-                os.remove(path)
-        except OSError:
-            continue  # another window has them
-        lines += own
-    if len(lines) <= NOTICES_SHOWN:
-        return lines
-    more = counted(len(lines) - NOTICES_SHOWN, "more change")
-    return [f"`rules` and `suggestions` show {more}", *lines[-NOTICES_SHOWN:]]
-
-
-def folder_of_window(argv: list[str], cwd: str) -> str:
-    """Codex works in another folder than its process's if `-C` or `--cd` names one."""
-    for word, following in zip(argv, [*argv[1:], ""], strict=True):
-        if word.startswith(("-C", "--cd=")) or word == "--cd":
-            given = word.removeprefix("-C").removeprefix("--cd").removeprefix("=") or following
-            return real_path(absolute_in(given, slashed(cwd)))
-    return real_path(cwd)
-
-
-class Hook(Payload):
-    def __init__(
-        self, store: Store, flags: dict[str, str], payload: Json, is_remote: bool = False
-    ) -> None:
-        store.check_format()  # before a marker is cached there
-        super().__init__(store, flags, payload)
-        self.store = store
-        self.is_remote = is_remote  # it came over HTTP, so our own process says nothing of it
-        self.lines: list[str] = []  # for the person's screen
-
-    def run(self, injects: bool = True) -> str:
-        """Record the event, and return what to inject."""
-        if self.project.problem:
-            raise AiMemoryError(self.project.problem)
-        if self.is_of_no_interest():
-            return ""
-        is_private = self.is_switched_off()
-        is_allowed = allows_capture(self.project)
-        if (is_private or not is_allowed) and not (
-            self.transcript or os.path.isdir(self.store.folder)
-        ):
-            return ""  # there is no store, and nothing that one could import later
-        with Session(self.store, session_name(self.agent, self.session_id)) as session:
-            if self.is_private(session, is_private) or not is_allowed:
-                return self.run_without_capture(session)
-            if self.began_without_capture(session) or self.awaits_its_parent(session):
-                return ""
-            home = self.enter(session)
-            if not allows_capture(home) or self.is_repeat(session):
-                return ""
-            last_seen = session.state.get("last_hook", 0)
-            with Listening(home, session.state):
-                self.learn_surroundings(session, home)
-                self.record(session, home)
-            session.write_events()  # safe before anything that could fail or be slow
-            try:
-                text = (
-                    self.inject(session, home, last_seen) if injects else self.listen(session, home)
-                )
-                self.tell_the_person(session)
-                return text
-            finally:
-                session.wants_maintain |= not self.is_remote and self.makes_work_due(session)
-                session.save()
-
-    def is_of_no_interest(self) -> bool:
-        is_housekeeping = not self.transcript and self.agent.is_housekeeping(self.project.cwd)
-        return self.event == "other" or is_housekeeping
-
-    def is_switched_off(self) -> bool:
-        """By AI_MEMORY_PERSIST. A daemon runs hooks without the variables of the session's window.
-
-        Which window that is can't be told, so the switch counts in any that it may be.
-        """
-        agent = self.agent
-        is_off_here = is_switched_off(os.environ.get(PERSIST))
-        is_start = self.event == "session-start" and self.source != "compact"
-        if not agent.daemon_argument or self.is_remote or not (is_start or is_off_here):
-            return is_off_here
-        if not (windows := windows_of_daemon(agent.program, agent.daemon_argument)):
-            return is_off_here
-        cwd = path_key(self.project.cwd)
-        here = [w for w in windows if path_key(folder_of_window(*w[:2])) == cwd]
-        private = [window for window in windows if is_switched_off(window[2].get(PERSIST))]
-        if not here:
-            return is_off_here or bool(private)
-        # A session that is resumed or forked keeps its own folder.
-        if self.source in ("resume", "fork") or any(window in here for window in private):
-            return bool(private)
-        if private and is_start:
-            self.lines.append(f"recording this session: {PERSIST} is off only in another folder")
-        return False
-
-    def is_private(self, session: Session, is_off_now: bool) -> bool:
-        """Once it has been, it stays so, since its model goes on knowing what was said."""
-        state = session.state
-        is_unread = "tool" not in self.event and not state.get("cursor", {}).get("offset")
-        if "private" not in state and (is_off_now or is_unread or not session.card):
-            transcript = self.transcript and native_path(self.transcript)
-            if is_off_now or session.take_marks(self.agent, transcript) == "private":
-                has_past = bool(session.card) or self.source in ("resume", "fork")
-                state["private"] = now_ms() - 2000 if has_past else 0
-        return "private" in state
-
-    def tell_the_person(self, session: Session) -> None:
-        """At a limit no agent is known to show a line, so that one is said again at the next."""
-        is_limited = session.card["status"] == "limit" and self.event.startswith("stop")
-        if is_limited and self.agent.notice_events:
-            self.say([limit_notice(self.store)])
-        if self.is_on_screen() and not session.card.get("scripted"):
-            lines = session.state.pop("notices", []) + take_notices(self.store, session.card)
-            self.say(self.lines + lines)
-
-    def say(self, lines: list[str]) -> None:
-        if lines and self.store.shows_notices():
-            notice = clip_bytes(f"ai-memory: {'; '.join(lines)}", NOTICE_BYTES)
-            while printed_size(notice) > NOTICE_BYTES:  # JSON doubles quotes and backslashes
-                notice = notice[:-1]
-            self.notice = notice
-
-    def failure_reply(self, cause: str) -> bytes:
-        if self.is_on_screen() and self.event != "stop":
-            self.say([broken_notice(self.store, cause)])
-        return self.reply("")
-
-    def began_without_capture(self, session: Session) -> bool:
-        """It stays in that project, wherever the agent's shell has gone since."""
-        root = "" if session.card or self.is_fresh_start() else session.state.get("root", "")
-        return bool(root) and not Project(self.store, root).captures
-
-    def awaits_its_parent(self, session: Session) -> bool:
-        """Claude Code copies a fork's messages only after its first prompt.
-
-        They may be a private session's, so until then nothing is kept. Its transcript has it all.
-        """
-        is_fork = self.source == "fork" or session.state.get("forked")
-        is_early = not self.event.startswith(("stop", "session-end"))
-        if session.card or not (is_fork and is_early and self.transcript):
-            return False
-        if not PrivateMarks(self.store).kinds:
-            return False
-        lines = lines_of(native_path(self.transcript))
-        if any(b'"uuid"' in line or b'"forked_from_id"' in line for line in lines):
-            return False
-        session.overwrite(json_line({**session.state, "forked": True}))
-        return True
-
-    def is_repeat(self, session: Session) -> bool:
-        """A client that retries over HTTP sends the same key again."""
-        key = digest(first_text(self.payload, "ingest_key"), 4)
-        keys = session.state.get("ingest_keys", [])
-        if "ingest_key" in self.payload and key not in keys:
-            session.state["ingest_keys"] = [*keys[-255:], key]
-        return key in keys
-
-    def makes_work_due(self, session: Session) -> bool:
-        """At the end, now and then before it, and after a turn in which a rule may be stated."""
-        state = session.state
-        ends_turn = self.event.startswith("stop")
-        is_time = now_ms() - state.get("page_at", session.card["began"]) > UPKEEP_INTERVAL
-        is_time |= session.card["status"] == "limit"  # with `sync`, another machine may go on
-        is_due = self.event == "session-end" or (ends_turn and (is_time or "may_teach" in state))
-        if is_due := is_due and bool(session.card.get("prompted")):
-            state["page_at"] = now_ms()
-            state.pop("may_teach", None)
-        return is_due
-
-    def may_inject(self) -> bool:
-        is_wanted = not is_switched_off(os.environ.get("AI_MEMORY_HANDOFF"))
-        return is_wanted and self.listens and not self.is_subagent
-
-    def run_without_capture(self, session: Session) -> str:
-        """Store none of its text, now or from its transcript later. It may still be handed work."""
-        state = session.state
-        is_first = self.event == "session-start" or not state.get("muted")
-        if self.session_id == UNNAMED:  # all sessions without an id have that one
-            state.pop("private", None)
-        else:
-            self.mark(session)
-        session.overwrite(json_line({"root": self.project.root, **state, "muted": True}))
-        is_surprising = self.agent.daemon_argument or not is_switched_off(os.environ.get(PERSIST))
-        if is_first and "private" in state and is_surprising and self.is_on_screen():
-            self.say([f"not recording this session, since {PERSIST} is or was off for it"])
-        is_start = self.event == self.agent.first_answered and self.source in ("startup", "new")
-        if not (is_first and is_start and self.may_inject()):
-            return ""
-        session.card = {"session": session.name, "agent": self.agent.name}
-        return self.at_start(Delivery(session, self.project, consumes=False), self.source, 0)
-
-    def mark(self, session: Session) -> None:
-        """In the journal, where it outlasts `local/` and travels with backups."""
-        state = session.state
-        if "private" not in state:
-            if not state.get("muted"):
-                PrivateMarks(self.store).add("muted", [session.name])
-            return
-        marks = PrivateMarks(self.store)
-        marks.add("private", [session.name])
-        if self.transcript:
-            path, has_ended = native_path(self.transcript), self.event == "session-end"
-            marks.follow(self.agent, session.name, path, state["private"], has_ended)
-
-    def enter(self, session: Session) -> Project:
-        """Start or take up the session, and return the project where it began."""
-        muted = session.state.get("muted")
-        self.find_card(session)
-        card = session.card
-        if self.event == "session-start" or "process" not in card:
-            self.note_caller(card)
-        if muted:
-            session.state["muted"] = True
-        if at_home := self.project.was_at(card["place"]):
-            self.project.register()
-            card["place"] = self.project.place  # its folder may have been moved
-            session.state["root"] = self.project.root
-        home = self.project if at_home else Project(self.store, session.state["root"])
-        if self.transcript:
-            self.follow_transcript(session, home)
-        return home
-
-    def find_card(self, session: Session) -> None:
-        if not session.card and not self.is_fresh_start():
-            session.recover(self.project)
-        if not session.card or self.reuses_id(session):
-            if session.card:
-                session.card["ended"] = True
-                session.save()
-            session.begin(self.agent, self.session_id, self.project)
-
-    def follow_transcript(self, session: Session, home: Project) -> None:
-        """When a session moves to another file, the rest of the old one is read first."""
-        path = native_path(self.transcript)
-        if session.state.get("transcript", path) != path and allows_capture(home):
-            session.catch_up(home)
-        session.state["transcript"] = path
-
-    def note_caller(self, card: Card) -> None:
-        pid, is_scripted = (
-            (0, False) if self.is_remote else self.agent.find_caller(self.agent, self.session_id)
-        )
-        card["process"] = (pid, process_identity(pid), digest(host_name(), 4)) if pid else None
-        card["scripted"] = is_scripted or self.is_ephemeral() or not self.listens
-
-    def is_ephemeral(self) -> bool:
-        """Codex keeps no transcript of the threads that its app starts by itself."""
-        return self.agent.has_ephemeral_threads and self.payload.get("transcript_path", "") is None
-
-    def is_fresh_start(self) -> bool:
-        return self.event == "session-start" and self.source in ("startup", "clear")
-
-    def reuses_id(self, session: Session) -> bool:
-        """Agents never use an id twice, but people who try hooks by hand do."""
-        card = session.card
-        has_moved = not self.project.was_at(card["place"])
-        if self.is_fresh_start():
-            return has_moved or bool(card.get("prompted") or card.get("ended"))
-        is_by_hand = not self.transcript and len(self.session_id) < 32
-        is_under_way = session.state.get("started") and not card.get("ended")
-        is_inside = relative_to(self.project.cwd, session.state["root"]) is not None
-        is_prompt = self.event == "user-prompt-submit"
-        return has_moved and is_by_hand and is_prompt and not is_under_way and not is_inside
-
-    def learn_surroundings(self, session: Session, home: Project) -> None:
-        """The agent can read its environment and the .env files, and repeat a value from them."""
-        folders = {home.root, self.project.cwd}
-        names = ((f, name) for f in folders if os.access(f, os.R_OK) for name in list_folder(f))
-        paths = (os.path.join(folder, name) for folder, name in names if ".env" in name)
-        files = [
-            p for p in paths if ENV_FILE.search(p) and os.path.isfile(p) and os.access(p, os.R_OK)
-        ]
-        stamp = digest(str(sorted(file_stamp(os.stat(file)) for file in files)), 4)
-        if self.event == "session-start" or "surroundings" not in session.state:
-            variables = {} if self.is_remote else os.environ
-            learn_from_unstored(
-                "\n".join(
-                    f"{name}={value}"
-                    for name, value in variables.items()
-                    if len(value) <= LONGEST_VALUE
-                )
-            )
-        if session.state.get("surroundings") != stamp:
-            session.state["surroundings"] = stamp
-            for file in files:
-                with open(file, "rb") as opened:
-                    text = opened.read(UNSTORED_WINDOW).decode("utf-8", "replace")
-                learn_from_unstored(text.removeprefix("\ufeff"))
-
-    def record(self, session: Session, home: Project) -> None:
-        worked = session.card["worked"]
-        if self.event == "session-start":
-            session.state["started"] = True
-        if self.agent.sends_briefs_as_prompts:
-            self.note_subagents_brief(session)
-        if self.reads_transcript(session.card):
-            session.catch_up(home)
-        self.note_limit(session)
-        home.withheld.update(session.state.get("cursor", {}).get("withheld", ()))
-        for event in map(ToolCalls(home, self.project.cwd).storable, self.events(home)):
-            session.add_from_hook(self.attributed(event))
-            self.tell_of_loss(session, event)
-        if home.branch and (branch := scrub(home.branch, 300)) != session.state.get("branch"):
-            session.state["branch"] = branch
-            session.add({"kind": "branch", "text": branch})
-        if self.event == "session-end" and not self.is_remote:
-            session.note_shell_changes(home)
-        self.note_manner(session)
-        self.note_time(session, has_worked=session.card["worked"] > worked)
-
-    def tell_of_loss(self, session: Session, event: Event) -> None:
-        if event["kind"] == "prompt" and event["text"].endswith(PRIVATE_REST):
-            session.notify("a <private> tag was not closed, so the rest of that prompt is not kept")
-        elif event["kind"] == "prompt" and TOO_LONG in event["text"]:
-            session.notify("that prompt is too long to store whole, so its middle is not kept")
-
-    def note_subagents_brief(self, session: Session) -> None:
-        """Where a brief comes as any prompt does, only the start just before it tells it apart."""
-        now = now_ms()
-        due = [brief for brief in session.state.get("briefs", ()) if now - brief[1] < MINUTE]
-        subagent = digest(first_text(self.payload, "agent_id"), 4)
-        if self.event == "subagent-start":
-            due.append((subagent, now))
-        elif self.event == "subagent-stop":
-            due = [brief for brief in due if brief[0] != subagent]
-        elif self.event == "user-prompt-submit" and due:
-            del due[0]
-            self.is_subagent = True
-        session.state["briefs"] = [] if self.event == "stop" else due
-
-    def attributed(self, event: Event) -> Event:
-        if not self.is_subagent:
-            return event
-        return {**event, "subagent": scrub(first_text(self.payload, "agent_type"), 100) or True}
-
-    def note_manner(self, session: Session) -> None:
-        card = session.card
-        if self.event == "user-prompt-submit" and self.raw_prompt().startswith("<hook_context>"):
-            card["scripted"] = True  # only headless Gemini puts the injection into the prompt
-        if self.event == "session-end" and self.payload.get("reason") == "clear":
-            card["cleared"] = True
-        if self.is_ephemeral() and "prompted" in card:  # it is no work until something follows
-            if self.event not in ("user-prompt-submit", "session-end"):
-                session.state["replied"] = True
-            card["prompted"] = "replied" in session.state
-
-    def note_time(self, session: Session, has_worked: bool) -> None:
-        card = session.card
-        card["seen"] = session.state["last_hook"] = max(now_ms(), card["seen"])
-        if has_worked and self.event != "session-start":
-            card["worked"] = max(card["worked"], card["seen"])
-        card["ended"] = self.event == "session-end" or (bool(card.get("ended")) and self.is_late())
-
-    def is_late(self) -> bool:
-        """Whether this hook may arrive after its session's end without meaning that it goes on."""
-        return self.is_subagent or self.event in ("stop", "stop-failure", "interrupt")
-
-    def reads_transcript(self, card: Card) -> bool:
-        """Prompt and tool hooks seldom do: they are the ones that the user waits for most often."""
-        if self.event == "session-start":
-            return self.source in ("resume", "compact")
-        if self.event == "user-prompt-submit":  # no hook told how the last turn ended
-            return card["status"] == "working" and not self.agent.has_failure_event
-        return self.event in ("stop", "stop-failure", "interrupt", "pre-compact", "session-end")
-
-    def note_limit(self, session: Session) -> None:
-        is_recent = now_ms() - session.card.get("status_at", 0) < HOLD_TIME
-        if self.event == "user-prompt-submit" and session.card["status"] == "limit" and is_recent:
-            session.notify(limit_notice(self.store))
-
-    def listen(self, session: Session, home: Project) -> str:
-        """Nothing can be told to this caller, but its prompt may take the task that it holds."""
-        is_awaited = self.event == "user-prompt-submit" and "holds" in session.card
-        if is_awaited and self.request():
-            delivery = Delivery(session, home)
-            delivery.is_heard = False
-            delivery.at_prompt(self.request(), now_ms())
-        return ""
-
-    def inject(self, session: Session, home: Project, last_seen: int) -> str:
-        if not self.may_inject() or session.card.get("subagent"):
-            return ""
+class AnsweringHook(Hook):
+    def answer(self, session: Session, home: Project, last_seen: int) -> str:
         delivery = Delivery(session, home)
-        if self.event == "session-start" or not (last_seen or self.agent.has_start_event):
-            self.start_upkeep(session)
-            session.state["unanswered"] = self.source, last_seen or session.card["worked"]
         request = self.request() if self.event == "user-prompt-submit" else ""
         if self.event == self.agent.first_answered and "unanswered" in session.state:
             source, since = session.state.pop("unanswered")
             return self.at_start(delivery, source, since, request)
         return self.at_prompt(delivery, request, last_seen) if request else ""
+
+    def answer_unrecorded(self, session: Session) -> str:
+        return self.at_start(Delivery(session, self.project, consumes=False), self.source, 0)
 
     def at_prompt(self, delivery: Delivery, request: str, last_seen: int) -> str:
         text = delivery.at_prompt(request, last_seen or now_ms())
@@ -9950,11 +10222,6 @@ class Hook(Payload):
             self.recall(delivery), lambda recall: recall.for_prompt(text, request)
         )
         return "\n\n".join(filter(None, (text, recalled)))
-
-    def start_upkeep(self, session: Session) -> None:
-        sweep_unpacked_copies()
-        is_wanted = self.store.is_on("bridge", "auto") or self.store.is_on("sync", "auto")
-        session.wants_maintain |= is_wanted and not self.is_remote
 
     def at_start(self, delivery: Delivery, source: str, last_seen: int, request: str = "") -> str:
         """The handoff, and after it what is remembered. Some agents listen only with a request."""
@@ -9986,154 +10253,14 @@ class Hook(Payload):
             return None
 
 
-# --- The hook's process: its flags, its stdin, and a valid reply whatever happens -----------------
-
-PAYLOAD_BYTES = 32 * 1024 * 1024
-STDIN_SECONDS = 1.5
-HOOK_SECONDS = 4.5
-BAD_PAYLOAD = "could not parse event payload as JSON; nothing was captured"
-HELP_FLAGS = ("--help", "-h")
-FLAGS_WITH_VALUES = (
-    "--data-dir --config --event --agent --output --notices --server-url --auth-token"
-    " --project-strategy"
-).split()
-
-
-def read_flags(argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Flags and other words. Nothing is an error: argparse would exit 2, which blocks a prompt."""
-    flags: dict[str, str] = {}
-    words: list[str] = []
-    for before, word in zip(["", *argv], argv, strict=False):
-        if word == "--":
-            break  # the rest is text
-        if word.startswith("-"):
-            name, _, flags[name] = word.partition("=")
-        elif before in FLAGS_WITH_VALUES:
-            flags[before] = word
-        else:
-            words.append(word)
-    return flags, words
-
-
-class Watchdog:
-    """Ends the process with a valid reply, whatever the hook is stuck on: stdin, a lock, a disk."""
-
-    def __init__(self, silence: bytes) -> None:
-        self.silence = silence
-        self.replied = _thread.allocate_lock()
-        self.awaits_payload = True
-        _thread.start_new_thread(self.watch, ())
-
-    def watch(self) -> None:
-        time.sleep(STDIN_SECONDS)
-        if self.awaits_payload:
-            self.exit(self.silence, BAD_PAYLOAD)
-        time.sleep(HOOK_SECONDS - STDIN_SECONDS)
-        self.exit(self.silence, f"gave up after {HOOK_SECONDS} s")
-        os._exit(0)  # the reply itself is stuck
-
-    def exit(self, reply: bytes, warning: str = "") -> None:
-        """Exit without Python's tear-down, which takes longer than most hooks."""
-        if self.replied.acquire(blocking=False):
-            try:
-                write_all(1, reply)
-                write_all(2, utf8(f"ai-memory hook warning: {warning}\n") if warning else b"")
-            finally:
-                os._exit(0)
-
-
-def read_payload() -> Json | None:
-    """One JSON object from stdin, without waiting for an end that some hosts never send."""
-    data = bytearray()
-    tried = 0
-    while chunk := os.read(0, 1 << 20):
-        data += chunk
-        if len(data) > PAYLOAD_BYTES:
-            raise AiMemoryError(
-                f"the payload is over {PAYLOAD_BYTES >> 20} MiB; nothing was captured"
-            )
-        if tried < PAYLOAD_BYTES and chunk.rstrip().endswith(b"}"):
-            if (payload := parse_object(bytes(data))) is not None:
-                return payload
-            tried += len(data)  # every chunk may end in a brace
-    return parse_object(bytes(data))
-
-
-def report_failure(
-    error: BaseException, store: Store, flags: dict[str, str], hook: Hook | None
-) -> bytes:
-    """Log it, and return a reply that tells the person, if the agent can show one."""
-    cause = str(error) if isinstance(error, AiMemoryError) else repr(error)
-    store.warn(cause)
-    if hook:
-        return hook.failure_reply(cause)
-    is_shown = agent_named(flags.get("--agent", "")).notice_events == ON_SCREEN
-    is_due = is_shown and flags.get("--event") in ON_SCREEN[:2] and cause != BAD_PAYLOAD
-    if is_due and store.shows_notices():
-        return json_line({"systemMessage": f"ai-memory: {broken_notice(store, cause)}"})
-    return b""
-
-
-def run_hook(flags: dict[str, str], payload: Json | None = None) -> NoReturn:
-    reply = b"" if flags.get("--output") == "text" else b"{}\n"
-    watchdog = Watchdog(reply)
-    store = hook = None
-    try:
-        store = Store(flags.get("--data-dir", ""))
-        store.open_known_values()
-        if sys.platform == "win32":
-            import msvcrt
-
-            for descriptor in (0, 1):
-                msvcrt.setmode(descriptor, BINARY)
-        payload = payload or read_payload()
-        watchdog.awaits_payload = False
-        if payload is None:
-            raise AiMemoryError(BAD_PAYLOAD)
-        hook = Hook(store, flags, payload)
-        reply = (
-            hook.capture_decision()
-            if "--check-capture" in flags
-            else hook.reply(without_known(hook.run()))
-        )
-    except BaseException as error:  # nothing that goes wrong here may reach the agent
-        if store:
-            reply = report_failure(error, store, flags, hook) or reply
-    finally:
-        watchdog.exit(reply)
-        time.sleep(HOOK_SECONDS)  # the watchdog replied first, and is about to exit
-        os._exit(0)
-
-
-def is_claude_flow_call(flags: dict[str, str], words: list[str]) -> bool:
-    """`hook session-end -s ID` comes from a script, which sends no payload."""
-    is_named_so = " ".join(words[:2]) in ("hook session-end", "hook session-restore")
-    return is_named_so and "--event" not in flags and "--agent" not in flags
-
-
-def are_flags(argv: list[str]) -> bool:
-    """Whether each word is a flag, or follows one."""
-    pairs = zip(["", *argv], argv, strict=False)
-    return all(
-        word.startswith("-") or (before.startswith("-") and "=" not in before)
-        for before, word in pairs
-    )
-
-
-def is_hook_call(argv: list[str]) -> bool:
-    flags, words = read_flags(argv)
-    # A flag that we don't know may have put its value first.
-    opening = argv[: argv.index("hook")] if "hook" in words else []
-    is_hook = words[:1] == ["hook"] or (bool(opening) and "--event" in flags and are_flags(opening))
-    return is_hook and not is_claude_flow_call(flags, words) and flags.keys().isdisjoint(HELP_FLAGS)
-
-
 def run_hook_if_called_as_one(argv: list[str]) -> None:
     if is_hook_call(argv):
-        run_hook(read_flags(argv)[0])
+        run_hook(AnsweringHook, read_flags(argv)[0])
     if not argv and "CLAUDE_PROJECT_DIR" in os.environ and not os.isatty(0):
-        run_hook({})  # older versions of Claude Code drop a hook's `args`
+        run_hook(AnsweringHook, {})  # older versions of Claude Code drop a hook's `args`
 
+
+# --- Handing a command over to the unpacked runtime -----------------------------------------------
 
 # These work on the downloaded file itself, or live long enough not to care.
 NEVER_HANDED_OVER = (
@@ -10278,12 +10405,42 @@ def lazy_pattern(source: str) -> re.Pattern[str]:
 
 
 # ==================================================================================================
-# Part 7. Setting up
+# Part 8. Setting up
 #
 # Settings, the unpacked Runtime, and our entries in other programs' files. A Client or an Installer
 # is one row. Someone else's SettingsFile is backed up first, changed only in our part, and left
 # alone if it can't be read.
 # ==================================================================================================
+
+# --- Small things that only commands can afford ---------------------------------------------------
+
+
+def grouped(items: Iterable[Answer], key: Callable[[Answer], Any]) -> dict[Any, list[Answer]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def first_dict(value: object) -> Json:
+    return next(iter(as_dicts(value)), {})
+
+
+def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        return None
+
+
+def host_and_port(text: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(f"//{text}")
+        is_plain = parts.netloc == text and "@" not in text
+        return (parts.hostname or "", parts.port) if is_plain else ("", None)
+    except ValueError:
+        return "", None
+
 
 # --- Talking to a person --------------------------------------------------------------------------
 
@@ -10319,10 +10476,13 @@ def plain_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+CELL_CHARACTERS = 200
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(ESCAPES.sub("", "  ".join(map(str.ljust, row, widths))).rstrip())
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    print(ESCAPES.sub("", "\n".join(lines)))
 
 
 def print_entries(entries: Sequence[object], as_json: bool, if_none: str, *columns: str) -> None:
@@ -10330,11 +10490,13 @@ def print_entries(entries: Sequence[object], as_json: bool, if_none: str, *colum
     if as_json or not records:
         tell(as_json, records, if_none)
         return
-    names = columns or [*records[0]]
-    titles = [name.replace("_", " ").upper() for name in names]
-    print_table(
-        [titles, *([one_line(str(record[name]), 200) for name in names] for record in records)]
-    )
+    table = []
+    for name in columns or records[0]:
+        cells = [str(record[name]) for record in records]
+        if max(map(len, cells)) > CELL_CHARACTERS or not "".join(cells).isprintable():
+            cells = [one_line(cell, CELL_CHARACTERS) for cell in cells]
+        table.append([name.replace("_", " ").upper(), *cells])
+    print_table([*zip(*table, strict=True)])
 
 
 def given_text(argument: str, limit: int) -> str:
@@ -10674,6 +10836,13 @@ def build_name() -> str:
     from _ai_memory_build import LIBRARY_FOLDER
 
     return str(LIBRARY_FOLDER)
+
+
+def is_on_path(runtime: Runtime) -> bool:
+    found = find_program("ai-memory")
+    return bool(found) and (
+        os.path.samefile(found, runtime.launcher) or os.path.samefile(found, sys.executable)
+    )
 
 
 # --- Settings files: editing our part of someone else's file, and keeping the rest as it was ------
@@ -12054,12 +12223,13 @@ def wait_for(words: list[str], variables: dict[str, str]) -> int:
 
 
 # ==================================================================================================
-# Part 8. The wiki
+# Part 9. Pages
 #
 # A Page is a Markdown file, and a Scope is one project with every id that it has had. `save_page`
 # is the one door in. What a person edited is never overwritten, and what is replaced is archived
-# first. The Index is derived from the pages, and Wiki keeps both caught up with the journal.
+# first.
 # ==================================================================================================
+
 
 # --- Scopes: the project that a command, a request or a tool call is about ------------------------
 
@@ -12102,7 +12272,8 @@ class Scope:
         self.checkout = checkout
         self.id = checkout.id
         self.name = checkout.name
-        members = ledger_of(store, checkout).members
+        self.ledger = ledger_of(store, checkout)  # with the recent sessions only
+        members = self.ledger.members
         self.members = members | dict.fromkeys(
             page_folders_named(store, checkout, members), FOREVER
         )
@@ -12278,6 +12449,51 @@ def checkout_called(store: Store, name: str, create: bool) -> Checkout:
     return Checkout(project_id(named_identity(name)), scrub(name, 100))
 
 
+WRITTEN_BYTES = 16 * 1024
+
+
+def session_logs(store: Store, project: str) -> Iterator[Path]:
+    for writer in writers_of(store, project):
+        logs = Path(store.path("journal", project, writer)).glob("*.jsonl")
+        yield from (log for log in logs if log.name not in PROJECT_LOGS)
+
+
+def count_events(store: Store, projects: Iterable[str]) -> int:
+    logs = (log for project in projects for log in session_logs(store, project))
+    return sum(log.read_bytes().count(b"\n") for log in logs)
+
+
+def folders_of(ledger: Ledger) -> list[str]:
+    """Those that its sessions were in, the latest first."""
+    cards = sorted(ledger.cards.values(), key=lambda card: card["seen"], reverse=True)
+    places = dict.fromkeys(card["place"] for card in cards if card["place"])
+    return [checkout_folder(ledger.store, place) for place in places]
+
+
+def append_to_session(store: Store, card: Card, event: Event) -> None:
+    event = {**event, "id": new_id(), "at": max(now_ms(), card["seen"] + 1)}
+    log = store.path("journal", card["project"], store.writer(), card["session"] + ".jsonl")
+    with Session(store, card["session"].partition("+")[0]):
+        append_entries(store, log, [event])
+
+
+def choose_handoff(offer: Offer, card: Card) -> None:
+    """After every earlier choice too, though that was made in the same millisecond."""
+    ledger = offer.ledger
+    choices = (at for at, _ in ledger.chosen.values())
+    after = max(ledger.delivered.get(card["session"], 0), ledger.worked(card), *choices)
+    entry: LedgerEntry = {"kind": "use", "card": card, "after": after, "place": offer.project.place}
+    with project_lock(offer.store, offer.project.id):
+        append_to_ledger(offer.store, offer.project.id, entry)
+
+
+def close_handoff(offer: Offer, card: Card, why: str, by: str = "") -> None:
+    """Make it stop being pending. The caller holds the project's lock."""
+    sessions = {card["session"]: offer.ledger.worked(card)}
+    entry: LedgerEntry = {"kind": "close", "sessions": sessions, "why": why, "by": by}
+    append_to_ledger(offer.store, offer.project.id, entry)
+
+
 # --- Pages: Markdown that people may edit in any editor -------------------------------------------
 
 PAGE_BYTES = 1024 * 1024
@@ -12302,6 +12518,7 @@ PAGE_LINK = lazy_pattern(
 )
 LOOSE_FIELD = lazy_pattern(r"(?m)^([\w -]++:) ++(\S.*?) *$")  # title: Fix: the cart
 FRONT_PAGE = "_overview.md"
+SESSIONS = "sessions"  # the folder of their pages
 # What Windows forbids in a name or would drop from it, a leading dot, and what looks escaped.
 UNPORTABLE = lazy_pattern(
     r'[<>:"|?*\x00-\x1f]|[. ]\Z|\A[. ]|%(?=[0-9A-Fa-f]{2})|~(?=\d)'
@@ -12353,13 +12570,13 @@ def page_file(store: Store, project: str, name: str) -> Path:
     return path
 
 
-def page_files(folder: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+def page_files(folder: str, without: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Each page below a folder, by its path there. Hidden folders and links are not followed."""
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.name[0] == "." or entry.is_symlink() or not is_encodable(entry.name):
                 continue
-            if entry.is_dir():
+            if entry.is_dir() and entry.name != without:
                 yield from ((f"{entry.name}/{below}", e) for below, e in page_files(entry.path))
             elif unquote(entry.name).lower().endswith(".md") and entry.is_file():
                 yield entry.name, entry
@@ -12495,34 +12712,37 @@ def sealed(text: str) -> str:
     return text.replace("\n---\n", f"\nseal: '{digest(text)}'\n---\n", 1)
 
 
-def as_saved(store: Store, page: str) -> str:
-    return Erasures(store).removed_from_page(redacted(page))
+def as_saved(store: Store, page: str, is_redacted: bool = False) -> str:
+    return Erasures(store).removed_from_page(without_known(page) if is_redacted else redacted(page))
 
 
-def save_page(store: Store, file: Path, text: str, is_derived: bool = False) -> None:
+def save_page(
+    store: Store, file: Path, text: str, is_derived: bool = False, is_redacted: bool = False
+) -> str:
     """The one door to the wiki: nothing passes it with a secret or with purged words.
 
     A derived page is sealed, so that an edit shows. One that was cut short would look edited.
     """
-    text = as_saved(store, text)
+    text = as_saved(store, text, is_redacted)
     if size_of(text) > PAGE_BYTES:
         raise AiMemoryError(f"once redacted, that page is over {PAGE_BYTES >> 20} MiB; split it")
     replace_file(str(file), utf8(sealed(text) if is_derived else text), durable=True)
+    return text
 
 
-class Page(msgspec.Struct):
+class Page(msgspec.Struct, kw_only=True):
     project: str
     path: str
     title: str
     date: str
     tier: str
-    tags: list[str]
-    pinned: bool
-    expires_at: str
+    tags: list[str] = []
+    pinned: bool = False
+    expires_at: str = ""
     body: str
     fields: dict[str, object]  # all its front matter
-    matter: str  # the same, as it was typed
-    problem: str  # why the file could not be read whole
+    matter: str = ""  # the same, as it was typed
+    problem: str = ""  # why the file could not be read whole
 
     def shown(self) -> Json:
         return {
@@ -12609,7 +12829,7 @@ def has_expired(expires_at: str) -> bool:
 
 
 def links_in(text: str) -> set[str]:
-    found = PAGE_LINK.findall(text) if "]" in text else ()
+    found = PAGE_LINK.findall(text) if "[[" in text or ".md" in text else ()
     targets = {name.strip().rstrip("\\") or unquote(a or b) for name, _, a, b in found}
     return targets - {""}
 
@@ -12720,9 +12940,27 @@ def delete_page(store: Store, project: str, file: Path) -> Path:
     return copy
 
 
+def linked_pages(store: Store, depth: int) -> list[str]:
+    """The links among the pages that are at least so many folders down, and aren't followed."""
+    projects = (Path(store.path("pages", name)) for name in list_folder(store.path("pages")))
+    files = (file for project in projects for file in (project, *project.rglob("*")))
+    links = (file.relative_to(store.folder) for file in files if file.is_symlink())
+    return sorted(link.as_posix() for link in links if len(link.parts) > depth)
+
+
+def erasure_state(store: Store) -> str:
+    """The file that lists the markers which this store has carried out."""
+    return store.path("local", "erased.json")
+
+
+def pages_since_purge(store: Store, project: str) -> set[str]:
+    return {e["sum"] for e in read_log(store, project, WIKI_LOG) if e["kind"] == "since-purge"}
+
+
 # --- Session pages: a summary and the conversation, kept current until a person edits them ---
 
 PAGE_SUMMARY_CHARACTERS = 5000
+CONVERSATION_HEADING = "## Conversation"
 TURN_HEADING = "### Turn "
 TELLING_TERMS = 4  # a request with fewer, such as "address the PR comment", could be any session's
 PLAN_TITLE = lazy_pattern(r"(?m)^#+ +(?:Plan: *)?(.{8,})")
@@ -12733,6 +12971,13 @@ COURTESY = lazy_pattern(
 SPEAKERS = {"prompt": "User", "reply": "Agent", "written": "Agent", "report": "Subagent"}
 HANDED_OVER = lazy_pattern(r"(?m)Handed(?<=^Handed) over from \[\[.*\n")  # another session's words
 MARKUP = lazy_pattern(f"(?s)({CODE})" + r"|(<|!(?=\[)|\[(?=\[)|(?<=\])\((?!https?:))")
+
+
+SESSION_PAGE_NAME = lazy_pattern(rf"[\d-]{{10}}-(?:{'|'.join(AGENTS)})-[0-9a-f]{{8}}(?:-\d+)?\.md")
+# What no reader of YAML takes for a number, a date, a truth or a structure.
+PLAIN_SCALAR = lazy_pattern(
+    r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)(?=[^\W\d]|.*[g-np-s])\w[\w ,./()-]*(?<! )"
+)
 
 
 def revision_of(card: Card) -> str:
@@ -12752,6 +12997,8 @@ def session_page_stem(card: Card) -> str:
 
 def as_literal(text: str) -> str:
     """Stored words, kept from becoming HTML, an image or a link in a Markdown viewer."""
+    if "<" not in text and "[" not in text and "](" not in text:
+        return text
     return MARKUP.sub(lambda found: found[1] or "\\" + found[2], text)
 
 
@@ -12833,15 +13080,15 @@ def session_title(card: Card, turns: list[Turn]) -> str:
     return one_line(title, 120) or card.get("title", "") or "Session"
 
 
-def session_page(card: Card, turns: list[Turn], source_stem: str) -> str:
+def session_page(card: Card, turns: list[Turn], path: str, source_stem: str) -> Page:
     title = session_title(card, turns)
     summary = account_lines([turns], Budget(PAGE_SUMMARY_CHARACTERS, UNLIMITED))
     parts = [f"# {as_literal(title)}"]
     if source_stem:
         parts.append(f"Handed over from [[{source_stem}]].")
-    parts += [as_literal(spaced_out(summary)), "## Conversation", *conversation(turns)]
-    fields = {
-        "title": title,
+    parts += [as_literal(spaced_out(summary)), CONVERSATION_HEADING, *conversation(turns)]
+    fields: Json = {
+        "title": redacted(title),  # once it is quoted, a secret may no longer look like one
         "date": iso_time(card["began"]),
         "kind": "session",
         "tier": "episodic",
@@ -12851,7 +13098,24 @@ def session_page(card: Card, turns: list[Turn], source_stem: str) -> str:
         "revision": revision_of(card),
     }
     body = clip_bytes("\n\n".join(filter(None, parts)), PAGE_BYTES - FRONT_MATTER_CHARACTERS)
-    return with_front_matter(fields, body)
+    about = {name: fields[name] for name in ("title", "date", "tier")}
+    return Page(
+        project=card["project"], path=path, body=f"{body.rstrip()}\n", fields=fields, **about
+    )
+
+
+def session_page_text(page: Page) -> str:
+    """Without the YAML library, which takes longer to load than the rest of a session's upkeep."""
+    lines = []
+    for name, value in page.fields.items():
+        if isinstance(value, str) and value:
+            quoted = (
+                "'{}'".format(value.replace("'", "''"))
+                if value.isprintable()
+                else json.dumps(value)
+            )
+            lines.append(f"{name}: {value if PLAIN_SCALAR.fullmatch(value) else quoted}\n")
+    return f"---\n{''.join(lines)}---\n\n{page.body}"
 
 
 def is_untouched(file: Path) -> bool:
@@ -12867,6 +13131,14 @@ def is_sealed(page: bytes) -> bool:
     text = page.decode("utf-8-sig", "replace").replace("\r\n", "\n")
     seal = SEAL.search(text)
     return bool(seal and seal[1] == digest(text.replace(seal[0], "", 1)))
+
+
+def cleaned_page(page: str) -> str:
+    """A person's page may well have a bare hash or a name with a number, but not a bare key."""
+    found = () if is_sealed(utf8(page)) else LONG_STRING.finditer(redacted(page))
+    drawn = (key for key in found if MIXED_RUN.search(key[0]) and looks_drawn(key.string, key))
+    spans = [key.span() for key in drawn if not is_labelled(key.string, *key.span())]
+    return with_spans_blanked(redacted(page), spans)
 
 
 def is_torn(path: str, data: bytes) -> bool:
@@ -12885,58 +13157,30 @@ def unused_name(root: Path, stem: str) -> str:
     return next(name for name in names if not os.path.lexists(root / name))
 
 
-class SessionPages:
-    """Writes one project's session pages. `existing` has each session's pages and revisions."""
+def torn_pages(ledger: Ledger) -> Iterator[tuple[Path, str]]:
+    """Each page that a power cut left empty or short, with the text that it should have."""
+    store = ledger.store
+    folder = Path(store.path("pages", ledger.project, SESSIONS))
+    names = grouped(list_folder(str(folder)), lambda name: name[-11:-3])
+    for card in ledger.cards.values():
+        for name in names[handoff_id(card)] if card["project"] == ledger.project else ():
+            if not is_sealed(data := read_file(str(folder / name))):
+                source = pages_made(store, ledger.project).get(source_of(card), "")
+                turns = split_turns(read_events(store, card))
+                text = session_page_text(session_page(card, turns, name, Path(source).stem))
+                if is_torn_copy(name, data, utf8(sealed(as_saved(store, text)))):
+                    yield folder / name, text
 
-    def __init__(self, store: Store, project: str, existing: dict[str, dict[str, str]]) -> None:
-        self.store = store
-        self.project = project
-        self.existing = existing
-        self.root = Path(store.path("pages", project))
-        entries = (e for e in read_log(store, project, WIKI_LOG) if e["kind"] == "page")
-        self.made = {entry["session"]: entry["path"] for entry in entries}
 
-    def is_due(self, card: Card) -> bool:
-        pages = self.existing.get(handoff_id(card))
-        if not pages:  # one that was made and is gone was removed on purpose
-            return card["session"] not in self.made
-        written = (revision.partition("-")[0] for revision in pages.values())
-        is_from_newer_work = any(at.isdecimal() and int(at) > card["worked"] for at in written)
-        return revision_of(card) not in pages.values() and not is_from_newer_work
+def source_of(card: Card) -> str:
+    """The session whose work it took last, or ""."""
+    return next(iter(card.get("lineage", ())), "")
 
-    def lacks_turns(self, card: Card) -> bool:
-        """As a page of format 1 does. A hit can't name its turn there."""
-        files = (self.root / path for path in self.existing.get(handoff_id(card), ()))
-        return any(is_untouched(f) and utf8(TURN_HEADING) not in f.read_bytes() for f in files)
 
-    def write(self, card: Card, turns: list[Turn]) -> bool:
-        """Over its own untouched page. Beside an edited one, and only if there is new work."""
-        pages = self.existing.get(handoff_id(card), {})
-        path = next((path for path in sorted(pages) if is_ours_to_write(self.root / path)), None)
-        is_shown = any(revision.startswith(f"{card['worked']}-") for revision in pages.values())
-        if is_shown and not path:
-            return False
-        path = path or unused_name(self.root, f"sessions/{session_page_stem(card)}")
-        save_page(self.store, self.root / path, self.text_of(card, turns), is_derived=True)
-        if card["session"] not in self.made:
-            self.made[card["session"]] = path
-            entry = {"kind": "page", "session": card["session"], "path": path, "at": card["began"]}
-            append_to_log(self.store, self.project, WIKI_LOG, entry)
-        return True
-
-    def text_of(self, card: Card, turns: list[Turn]) -> str:
-        source = self.made.get(next(iter(card.get("lineage", ())), ""), "")
-        return session_page(card, turns, Path(source).stem)
-
-    def torn(self, cards: Iterable[Card]) -> Iterator[tuple[Path, str]]:
-        """Each page that a power cut left empty or short, with the text that it should have."""
-        names = grouped(list_folder(str(self.root / "sessions")), lambda name: name[-11:-3])
-        for card in cards:
-            for file in (self.root / "sessions" / name for name in names[handoff_id(card)]):
-                if not is_sealed(data := read_file(str(file))):
-                    text = self.text_of(card, split_turns(read_events(self.store, card)))
-                    if is_torn_copy(file.name, data, utf8(sealed(as_saved(self.store, text)))):
-                        yield file, text
+def pages_made(store: Store, project: str) -> dict[str, str]:
+    """The first page that was written for each session, on any machine."""
+    entries = read_log(store, project, WIKI_LOG)
+    return {entry["session"]: entry["path"] for entry in entries if entry["kind"] == "page"}
 
 
 # --- Search terms: the same for pages and for queries ---------------------------------------------
@@ -12964,8 +13208,13 @@ def search_tokens(text: str) -> list[str]:
     return list(TOKEN.findall(text))
 
 
+@functools.lru_cache(MOST_TOKENS_KEPT)
+def terms_in_word(word: str) -> tuple[str, ...]:
+    return tuple(term for token in search_tokens(word) for term in TOKEN_TERMS[token] if term)
+
+
 def terms_in(text: str) -> set[str]:
-    return {term for token in set(search_tokens(text)) for term in TOKEN_TERMS[token] if term}
+    return set().union(*map(terms_in_word, text.split()))
 
 
 def query_terms(query: str) -> list[str]:
@@ -13010,1387 +13259,12 @@ def closeness(asked: tuple[int, int, int], date: str) -> float:
     return next((fit for days, fit in fits if days_after in days), 0)
 
 
-# --- The index: SQLite FTS5 over the pages' passages. Deleting it loses nothing -------------------
-
-INDEX_VERSION = 5
-INDEX_DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
-PASSAGE_CHARACTERS = 240
-PASSAGE_BITS = 13  # a passage's id is its page's id, then its number on the page
-LINE_PIECE = lazy_pattern(r".{1,400}(?:[.!?] |[。！？]|\Z)|.{1,400} |.{1,400}")
-TURN_LINE = lazy_pattern(rf"(?m)^{TURN_HEADING}(\d{{1,6}})$")
-
-IN_PROJECTS = "project IN (SELECT value FROM json_each(?))"
-INDEX_SCHEMA = """
-CREATE TABLE pages (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, file TEXT, path TEXT, key TEXT, stamp TEXT,
-    title TEXT, date TEXT, about TEXT, pinned INT, expires_at TEXT, session TEXT, revision TEXT,
-    passages INT, problem TEXT, superseded INT, memory BLOB, UNIQUE (project, file));
-CREATE INDEX pages_by_key ON pages (key);
-CREATE INDEX pages_by_day ON pages (project, about);
-CREATE TABLE sizes (project TEXT PRIMARY KEY, pages INT, passages INT) WITHOUT ROWID;
-CREATE TABLE terms (page INTEGER PRIMARY KEY, packed BLOB);
-CREATE TABLE links (page INT, target TEXT, key TEXT, PRIMARY KEY (page, target)) WITHOUT ROWID;
-CREATE INDEX links_by_key ON links (key);
-CREATE TABLE vectors (page INT, chunk INT, space TEXT, digest TEXT, signs BLOB, vector BLOB);
-CREATE INDEX vectors_by_page ON vectors (space, page, signs);
-CREATE INDEX vectors_by_digest ON vectors (digest);
-CREATE INDEX pages_by_session ON pages (project, session);
-CREATE TABLE progress (project TEXT PRIMARY KEY, stamp TEXT, unsettled TEXT, ledger TEXT);
-CREATE TABLE sessions (session TEXT PRIMARY KEY, project TEXT, revision TEXT, title TEXT);
-CREATE TABLE turns (
-    session TEXT, turn INT, project TEXT, at INT, agent TEXT, branch TEXT, asked TEXT, said TEXT,
-    ending TEXT, commits TEXT, has_edits INT, PRIMARY KEY (session, turn));
-CREATE INDEX turns_by_time ON turns (project, at);
-CREATE TABLE changes (session TEXT, turn INT, path TEXT, said TEXT, committed TEXT, is_sure INT);
-CREATE INDEX changes_by_path ON changes (path);
-CREATE INDEX changes_by_turn ON changes (session, turn);
-CREATE VIRTUAL TABLE passages USING fts5(
-    terms, content='', detail=none, columnsize=0, tokenize=ascii);
-"""
-
-
-def passages_of(body: str) -> list[str]:
-    """A text in runs of whole lines, or of sentences where a line is long."""
-    passages = [""]
-    for line in HANDED_OVER.sub("", body).splitlines():
-        pieces = LINE_PIECE.findall(line) if len(line) > 2 * PASSAGE_CHARACTERS else [line]
-        for piece in pieces:
-            if len(passages[-1]) >= PASSAGE_CHARACTERS or piece.startswith(TURN_HEADING):
-                passages.append("")
-            passages[-1] += piece + "\n"
-    return passages[: (1 << PASSAGE_BITS) - 1]
-
-
-def project_term(project: str) -> str:
-    return "0project" + digest(project, 5)
-
-
-def day_of(page: Page) -> str:
-    """The day that a page is about: one that it opens with, as minutes do, or else its date."""
-    named = () if "session_id" in page.fields else dates_in(f"{page.title}\n{page.body[:120]}")
-    return next((f"{y:04}-{m:02}-{d:02}" for y, m, d in named if y and m and d), page.date[:10])
-
-
-def own_properties(page: Page) -> list[str]:
-    """The values that a person gave it, such as its aliases, without our own bookkeeping."""
-    ours = {*Memory.__struct_fields__, "kind", "agent", "session_id", "revision", "seal", "branch"}
-    values = (text_of(value) for key, value in page.fields.items() if key not in ours)
-    has_anchors = re.search(r"[\s\[,]\*\w", page.matter)  # through which a value can be vast
-    return page.tags if has_anchors else [*values]
-
-
-def session_shown_by(page: Page) -> tuple[str, str]:
-    """Its id and revision. One that a power cut left blank has no revision, so it is due again."""
-    session = first_text(page.fields, "session_id")
-    named = re.fullmatch(r"sessions/\d{4}-.*-([0-9a-f]{8})\.md", page.path)
-    if named and (not page.body.strip("\0") or page.body.endswith("\0\0\0")):
-        return session or named[1], ""
-    return session, first_text(page.fields, "revision")
-
-
-class Index:
-    """One connection. It has a rollback journal, because WAL breaks on exFAT."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.file = store.path("local", "index.sqlite")
-        os.close(open_private(self.file, os.O_RDONLY))
-        self.db = self.connect()
-
-    def connect(self) -> sqlite3.Connection:
-        # SQLite takes the extended-length prefix for a network path, so it gets it only if need be.
-        plain = plain_path(self.file)
-        db = sqlite3.connect(plain if len(plain) < 240 else self.file, timeout=60)
-        db.row_factory = sqlite3.Row
-        db.execute("PRAGMA cache_spill = OFF")  # or a long change would shut readers out
-        return db
-
-    def is_ready(self) -> bool:
-        return bool(self.db.execute("PRAGMA user_version").fetchone()[0] == INDEX_VERSION)
-
-    def mark_ready(self) -> None:
-        """Only once it is filled, or a reader would take a half-built index for a small wiki."""
-        self.db.execute(f"PRAGMA user_version = {INDEX_VERSION}")
-
-    def clear(self) -> None:
-        """Start again in the same file, which other processes may have open."""
-        self.db.close()
-        os.truncate(self.file, 0)
-        self.db = self.connect()
-        self.db.executescript(f"BEGIN; {INDEX_SCHEMA} COMMIT;")
-
-    def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
-        return self.db.execute(query, values).fetchall()
-
-    def differences(self, projects: list[str]) -> tuple[dict[Any, int], list[Any]]:
-        """The ids of the pages that were edited or removed, and the files that are to be read."""
-        query = f"SELECT project, file, id, stamp FROM pages WHERE {IN_PROJECTS}"
-        known = self.rows(query, json.dumps(projects))
-        outdated = {(project, file, stamp): page for project, file, page, stamp in known}
-        changed = []
-        for project in projects:
-            for file, entry in page_files(self.store.path("pages", project)):
-                try:
-                    stamp = file_stamp(entry.stat())
-                except FileNotFoundError:
-                    continue
-                if not outdated.pop((project, file, stamp), 0) and file != FRONT_PAGE:
-                    changed.append((stamp, project, file, entry.path))
-        return outdated, changed
-
-    def update(
-        self, projects: list[str], progress: Callable[[int, int], None] | None = None
-    ) -> set[str]:
-        """Take in the pages that were added, edited or removed. Returns their projects."""
-        outdated, changed = self.differences(projects)
-        with self.db:
-            for (project, _, _), page in outdated.items():
-                self.remove(project, page)
-        for done, (stamp, project, file, path) in enumerate(sorted(changed), 1):
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                self.add(load_page(project, unquote(file), path), file, stamp)
-            if done % 200 == 0 or done == len(changed):
-                self.db.commit()
-            if progress:
-                progress(done, len(changed))
-        return {key[0] for key in outdated} | {entry[1] for entry in changed}
-
-    def value(self, query: str, *values: object) -> Any:
-        """The first column of the first row, or None."""
-        row = self.db.execute(query, values).fetchone()
-        return row[0] if row else None
-
-    def add(self, page: Page, file: str, stamp: str) -> None:
-        heading = " ".join((page.title, page.path.removesuffix(".md"), *own_properties(page)))
-        mark = project_term(page.project)
-        passages = heading, *passages_of(without_blocks(page.body))
-        terms = [" ".join((mark, *terms_in(TURN_LINE.sub("", text)), "")) for text in passages]
-        is_blank = not page.body.strip() and page.path.startswith(f"{MEMORIES}/")
-        problem = page.problem or ("it is empty" if is_blank else "")
-        about = (page.title, page.date, day_of(page), page.pinned, page.expires_at)
-        session = session_shown_by(page)
-        place = (page.project, file, page.path, link_key(page.path), stamp)
-        memory = memory_of(page)
-        kept = (
-            bool(memory and (memory.superseded_by or memory.withheld)),
-            memory and msgspec.msgpack.encode(memory),
-        )
-        row = (*place, *about, *session, len(terms), problem, *kept)
-        insert = f"INSERT INTO pages VALUES (NULL{', ?' * len(row)})"
-        number = self.db.execute(insert, row).lastrowid or 0
-        # Scoring reads these, and a table that keeps no content needs them to forget a passage.
-        self.rows("INSERT INTO terms VALUES (?, ?)", number, zlib.compress(utf8("\n".join(terms))))
-        numbered = enumerate(terms, number << PASSAGE_BITS)
-        self.db.executemany("INSERT INTO passages (rowid, terms) VALUES (?, ?)", numbered)
-        links = ((number, target, link_key(target)) for target in links_of(page))
-        self.db.executemany("INSERT INTO links VALUES (?, ?, ?)", links)
-        self.count(page.project, 1, len(terms))
-
-    def terms_of(self, page: int) -> list[str]:
-        try:
-            packed = self.rows("SELECT packed FROM terms WHERE page = ?", page)[0][0]
-            return zlib.decompress(packed).decode().split("\n")
-        except (IndexError, TypeError, zlib.error) as error:  # damage that SQLite doesn't notice
-            raise sqlite3.DatabaseError("a page's terms are damaged") from error
-
-    def remove(self, project: str, page: int) -> None:
-        terms = self.terms_of(page)
-        forget = "INSERT INTO passages (passages, rowid, terms) VALUES ('delete', ?, ?)"
-        self.db.executemany(forget, enumerate(terms, page << PASSAGE_BITS))
-        for table, column in (("pages", "id"), ("terms", "page"), ("links", "page")):
-            self.rows(f"DELETE FROM {table} WHERE {column} = ?", page)
-        self.count(project, -1, -len(terms))
-
-    def count(self, project: str, pages: int, passages: int) -> None:
-        self.rows(
-            "INSERT INTO sizes VALUES (?, ?, ?) ON CONFLICT (project) DO UPDATE"
-            " SET pages = pages + excluded.pages, passages = passages + excluded.passages",
-            project,
-            pages,
-            passages,
-        )
-
-    def pages(
-        self, projects: Iterable[str], condition: str = "1", *values: object
-    ) -> list[sqlite3.Row]:
-        query = f"SELECT * FROM pages WHERE {IN_PROJECTS} AND {condition}"
-        return self.rows(query, json.dumps([*projects]), *values)
-
-    def session_pages(self, project: str) -> dict[str, dict[str, str]]:
-        """For each session, the files of its pages and the revision that each shows."""
-        found: dict[str, dict[str, str]] = {}
-        query = "SELECT session, file, revision FROM pages WHERE project = ? AND session != ''"
-        for session, file, revision in self.rows(query, project):
-            found.setdefault(session, {})[file] = revision
-        return found
-
-
-# --- History: each turn in the index, with the files that it changed ------------------------------
-
-TURNS_COUNTED = 2000  # the latest, for the files most worked on
-DAYS_LOGGED = 7
-COMMITS_COMPARED = 1000
-WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
-NUMBER_WORDS = dict(zip("a one two three four five six".split(), (1, *range(1, 7)), strict=True))
-UNIT_DAYS = {"d": 1, "w": 7, "m": 30}
-# "yesterday", "last week", "the past 3 days", "two weeks ago", "on Monday", "先週"
-PERIOD = lazy_pattern(
-    r"(?i)(?:\b(?:(?:in|during|from|over|on) )?(?:the )?"
-    rf"(?:(?P<named>today|yesterday|(?:last|this) (?:week|month))"
-    rf"|(?:last|on) (?P<weekday>{'|'.join(WEEKDAYS)})"
-    rf"|(?:(?:last|past) )?(?P<count>\d{{1,3}}|{'|'.join(NUMBER_WORDS)}) (?P<unit>day|week|month)s?"
-    r"(?P<ago> ago)?)\b(?!['’])|(?P<unspaced>[今昨][日天]|[今先][週月]|[本上]周))"
-)
-LEAD_IN = lazy_pattern(
-    r"\A(?:(?:#+ .{0,24}|.{0,90}(?:summary|[Ss]ummarize|what).{0,40}[:：])\n+(?=\S))+"
-)
-UNSPACED_PERIODS = {"今": "this ", "本": "this ", "先": "last ", "上": "last "}
-
-
-class Filters(msgspec.Struct, kw_only=True):
-    """Which turns count. Times are in milliseconds, and `until` is the first that doesn't."""
-
-    since: int = 0
-    until: int = 0
-    file: str = ""
-    branch: str = ""
-    agent: str = ""
-
-    def condition(self) -> tuple[str, list[object]]:
-        """On a row of `turns`."""
-        tests: dict[str, list[Any]] = {
-            "at >= ?": [self.since],
-            "at < ?": [self.until],
-            "branch = ?": [self.branch],
-            "agent = ?": [self.agent and agent_named(self.agent).name],
-            f"(session, turn) IN (SELECT session, turn FROM changes WHERE {AT_OR_NAMED})": (
-                path_values(self.file)
-            ),
-        }
-        given = {test: values for test, values in tests.items() if values[0]}
-        return " AND ".join(given) or "1", [value for values in given.values() for value in values]
-
-
-AT_OR_BELOW = "(path = ? OR (path > ? AND path < ?))"
-AT_OR_NAMED = f"({AT_OR_BELOW} OR instr('/' || path || '/', ?))"
-
-
-def path_values(path: str) -> list[str]:
-    """For AT_OR_NAMED. "0" is the character after "/"."""
-    return [path, f"{path}/", f"{path}0", f"/{path}/"]
-
-
-def start_of(day: datetime.date) -> int:
-    """In this machine's time zone, as people mean a day."""
-    return int(datetime.datetime.combine(day, datetime.time()).timestamp() * 1000)
-
-
-def local_time(at: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at // 1000))
-
-
-def named_days(name: str, today: datetime.date) -> tuple[datetime.date, datetime.date]:
-    if name in ("today", "yesterday"):
-        day = today - datetime.timedelta(1 if name == "yesterday" else 0)
-        return day, day
-    first = today.replace(day=1) if "month" in name else today - datetime.timedelta(today.weekday())
-    if name.startswith("this"):
-        return first, today
-    last = first - datetime.timedelta(1)
-    return last.replace(day=1) if "month" in name else last - datetime.timedelta(6), last
-
-
-def days_of(found: Match[str]) -> tuple[datetime.date, datetime.date]:
-    """The first and the last day of a PERIOD."""
-    today = datetime.date.today()
-    if word := found["unspaced"]:
-        unit = "month" if word[1] == "月" else "week"
-        name = "today" if word[0] == "今" else "yesterday"
-        return named_days(name if word[1] in "日天" else UNSPACED_PERIODS[word[0]] + unit, today)
-    if found["named"]:
-        return named_days(found["named"].lower(), today)
-    if found["weekday"]:
-        back = (today.weekday() - WEEKDAYS.index(found["weekday"].lower())) % 7 or 7
-        return today - datetime.timedelta(back), today - datetime.timedelta(back)
-    unit_days = UNIT_DAYS[found["unit"][0].lower()]
-    count = int(NUMBER_WORDS.get(found["count"].lower(), found["count"]))
-    day = today - datetime.timedelta(count * unit_days)
-    margin = datetime.timedelta(unit_days // 2)
-    return (day - margin, day + margin) if found["ago"] else (day, today)
-
-
-def period_meant(when: str) -> tuple[int, int]:
-    """From the start of a date or a period, until the end of it."""
-    text = re.sub(r"(?i)\A(\d{1,3})([dwm])\Z", r"\1 \2", when.strip().lower())
-    text = {"d": f"{text}ay", "w": f"{text}eek", "m": f"{text}onth"}.get(
-        text.rpartition(" ")[2], text
-    )
-    if found := PERIOD.fullmatch(f"on {text}" if text in WEEKDAYS else text):
-        first, last = days_of(found)
-    elif moment := moment_in(when.strip()):
-        if not 1971 <= moment.year < 2999:  # which not every system can place in time
-            moment = datetime.datetime(1971 if moment.year < 1971 else 2999, 1, 1)
-        if len(when.strip()) > len("2027-01-31"):
-            return int(moment.timestamp() * 1000), int(moment.timestamp() * 1000) + 1000
-        first = last = moment.date()
-    else:
-        raise AiMemoryError(
-            f"{when!r} is no date; use 2027-01-31, yesterday, monday, 3d or last week"
-        )
-    return start_of(first), start_of(last + datetime.timedelta(1))
-
-
-def period_in(query: str) -> Match[str] | None:
-    """A bare "3 days" may be a timeout. Beside a date, "last week" is the week before that."""
-    if any(day for _, _, day in dates_in(query)):
-        return None
-    for found in PERIOD.finditer(query):
-        if not found["count"] or {"last", "past", "ago"} & {*found[0].lower().split()}:
-            return found
-    return None
-
-
-def asked_in(turns: list[Turn], number: int) -> str:
-    """A bare "yes" stands after the last request that said more."""
-    prompt = turns[number].prompt
-    earlier = (t.prompt for t in reversed(turns[:number]) if size_of(t.prompt) > BARE_REQUEST)
-    lead_up = next(earlier, "") if size_of(prompt) <= BARE_REQUEST else ""
-    asked = f"{gist(lead_up, FEW_LINES)} [then] {prompt}" if lead_up else gist(prompt, FEW_LINES)
-    return " ".join(asked.split())
-
-
-def substance_of(reply: str, size: int) -> str:
-    """On one line, without "Done. Here is a summary:" and the headings that open it."""
-    prose = re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply  # a table is no use on one line
-    rest = LEAD_IN.sub("", without_file_links(prose).strip())
-    return " ".join(gist(rest, size).split())
-
-
-def said_of_file(reply: str, path: str) -> str:
-    """The line of a reply that names a file, with the next if it is only a heading."""
-    name = posixpath.basename(path)
-    lines = [line for line in str(LAYOUT.sub("", reply)).splitlines() if line.strip()]
-    for line, following in itertools.pairwise([*lines, ""]):
-        if name in line:
-            is_heading = len(line.replace(path, "").replace(name, "")) < 30 or line[-1] in ":："
-            return one_line(f"{line} {following}" if is_heading else line, FEW_LINES).lstrip("- ")
-    return ""
-
-
-class SessionHistory:
-    """One session as the rows of `turns` and `changes`."""
-
-    def __init__(self, card: Card, turns: list[Turn]) -> None:
-        self.card = card
-        self.id = handoff_id(card)
-        self.turns = turns
-        self.git = GitHistory([])
-        self.rows: list[tuple[object, ...]] = []
-        self.changes: list[list[Any]] = []
-        self.uncommitted: list[list[Any]] = []
-        for number in range(len(turns)):
-            self.add_turn(number)
-
-    def add_turn(self, number: int) -> None:
-        turn = self.turns[number]
-        branch, commits = self.read_events(number)
-        asked = asked_in(self.turns, number)
-        said = substance_of(turn.last_words(), FEW_LINES)
-        at = turn.at or self.card["began"]
-        has_edits = not all(map(os.path.isabs, changed_files(turn.steps())))
-        place = (self.id, number + 1, self.card["project"], at, self.card["agent"], branch)
-        self.rows.append((*place, asked, said, ending_words(turn), json.dumps(commits), has_edits))
-
-    def read_events(self, number: int) -> tuple[str, list[str]]:
-        """Returns the branch that its work was on, and its commits."""
-        branch = self.git.branch
-        commits: list[str] = []
-        for event in self.turns[number].events:
-            known = len(self.git.commits)
-            self.git.add(0, event)
-            if event["kind"] in WORK_KINDS or not branch:
-                branch = self.git.branch
-            self.add_changes(number, event)
-            for subject, sha in [*self.git.commits.items()][known:]:
-                commits.append(f"{sha} {subject}".strip())
-                for change in self.uncommitted:
-                    change[4] = commits[-1]
-                self.uncommitted = []
-        return branch, commits
-
-    def add_changes(self, number: int, event: Event) -> None:
-        """What only git told of was changed in this session, but perhaps in an earlier turn."""
-        if event["kind"] not in ("edit", "command") or event.get("ok") is False:
-            return
-        is_sure = not event.get("git")
-        paths = event["paths"] if event["kind"] == "edit" else files_written_by(event["text"])
-        for path in paths:
-            known = (change for change in self.changes if change[2] == path)
-            if not any(change[1] == number + 1 or not is_sure for change in known):
-                said = said_of_file(without_file_links(self.turns[number].answer), path)
-                self.changes.append([self.id, number + 1, path, said, "", is_sure])
-                self.uncommitted.append(self.changes[-1])
-
-    def save(self, index: Index) -> None:
-        for table in ("turns", "changes"):
-            index.rows(f"DELETE FROM {table} WHERE session = ?", self.id)
-        about = (self.card["project"], revision_of(self.card), session_title(self.card, self.turns))
-        index.rows("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", self.id, *about)
-        index.db.executemany(f"INSERT INTO turns VALUES (?{', ?' * 10})", self.rows)
-        index.db.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", self.changes)
-
-
-class FileChange(msgspec.Struct):
-    date: str
-    agent: str
-    session: str
-    turn: int
-    files: list[str]
-    asked: str
-    said: str
-    branch: str
-    commit: str  # its hash and subject
-    is_sure: bool  # or else a command made it, in this turn or an earlier one of the session
-
-
-def file_changes(index: Index, projects: list[str], path: str) -> list[FileChange]:
-    """Newest first. A name that is no path from the project's root may be the end of one."""
-    query = (
-        "SELECT turns.*, path, changes.said AS of_file, committed, is_sure"
-        f" FROM changes JOIN turns USING (session, turn) WHERE +{IN_PROJECTS} AND {{}}"
-        " ORDER BY at DESC, turn DESC"
-    )
-    members = json.dumps(projects)
-    values = path_values(path)
-    rows = index.rows(
-        query.format(AT_OR_BELOW if path else "1"), members, *values[: 3 if path else 0]
-    )
-    rows = rows or index.rows(query.format(AT_OR_NAMED), members, *values)
-    return [
-        FileChange(
-            date=iso_time(own[0]["at"]),
-            files=[row["path"] for row in own],
-            said=(own[0]["of_file"] if len(own) == 1 else "") or own[0]["said"],
-            commit=own[0]["committed"],
-            is_sure=any(row["is_sure"] for row in own),
-            **{name: own[0][name] for name in ("agent", "session", "turn", "asked", "branch")},
-        )
-        for own in grouped(rows, lambda row: (row["session"], row["turn"])).values()
-    ]
-
-
-def git_output(root: str, *words: str) -> str | None:
-    """None if there is no git or no repository, or it failed."""
-    if not (git := find_program("git")) or not os.path.isdir(root):
-        return None
-    options = ["--no-optional-locks", "--literal-pathspecs", "-c", "core.quotePath=false"]
-    child = Child([git, *options, "-C", plain_path(root), *words])
-    return child.output(time.monotonic() + PATIENT_SECONDS)
-
-
-def commits_of(root: str, path: str, start: str = "HEAD") -> list[tuple[int, str, list[str]]]:
-    """Newest first: when each was written, its hash and subject, and its files below the path."""
-    form = ["--format=%x00%at %h %s", "--name-only", "--relative", "--no-show-signature"]
-    printed = git_output(root, "log", *form, f"-n{COMMITS_COMPARED}", start, "--", path or ".")
-    commits = []
-    for entry in (printed or "").split("\0")[1:]:
-        heading, *files = entry.split("\n")
-        seconds, _, commit = heading.partition(" ")
-        commits.append((int(seconds) * 1000 + 999, scrub(commit, 300), files))
-    return commits
-
-
-def with_commits(changes: list[FileChange], root: str, path: str) -> list[FileChange]:
-    """People often commit by hand, so git knows more than the sessions do."""
-    commits = commits_of(root, path)[::-1] if changes else []
-    for change in changes:
-        at = parse_time(change.date)
-        later = (c for written, c, files in commits if written >= at and {*files} & {*change.files})
-        change.commit = change.commit or next(later, "")
-    return changes
-
-
-def blamed_period(root: str, path: str, line: int) -> tuple[str, int, float]:
-    """A line's file as it was then called, and the times between which the line was written."""
-    printed = git_output(root, "blame", "--porcelain", f"-L{line},{line}", "--", path)
-    if printed is None:
-        if (
-            os.path.isfile(os.path.join(root, path))
-            and git_output(root, "ls-files", "--", path) == ""
-        ):
-            return path, 0, FOREVER  # git doesn't track it yet
-        raise AiMemoryError(
-            f"git can't blame line {line} of {path}; check both, or leave the line out"
-        )
-    commit = printed.partition(" ")[0]
-    if not commit.strip("0"):  # it isn't committed
-        return path, max((at for at, _, _ in commits_of(root, path)[:1]), default=0), FOREVER
-    path = blamed_file(root, printed) or path
-    times = [at for at, _, _ in commits_of(root, path, commit)]
-    return path, times[1] - 999 if len(times) > 1 else 0, times[0] if times else FOREVER
-
-
-def blamed_file(root: str, blame: str) -> str:
-    named = re.search(r"(?m)^filename (.*)", blame)
-    below = (git_output(root, "rev-parse", "--show-prefix") or "").strip()
-    return named[1].removeprefix(below) if named else ""
-
-
-class LogEntry(msgspec.Struct):
-    """One session's work on one day."""
-
-    day: str
-    project: str
-    session: str
-    agent: str
-    title: str
-    turns: list[int]
-    status: str  # how the last of them ended
-    outcome: str
-    branch: str
-    commits: list[str]
-
-
-def log_entries(index: Index, names: dict[str, str], filters: Filters) -> list[LogEntry]:
-    """Newest first. With no start, the week up to the latest work. `names` has each project's."""
-    members = json.dumps([*names])
-    condition, values = filters.condition()
-    where = f"{IN_PROJECTS} AND {condition}"
-    last = index.value(f"SELECT max(at) FROM turns WHERE {where}", members, *values) or 0
-    week = (
-        start_of(datetime.date.fromtimestamp(max(last, 400 * DAY) / 1000)) - (DAYS_LOGGED - 1) * DAY
-    )
-    query = (
-        "SELECT *, (SELECT title FROM sessions WHERE session = turns.session) AS title"
-        f" FROM turns WHERE {where} AND at >= ? ORDER BY at DESC, turn DESC"
-    )
-    rows = index.rows(query, members, *values, filters.since or week)
-    by_day = grouped(rows, lambda row: (local_time(row["at"])[:10], row["session"]))
-    return [log_entry(day, own, names) for (day, _), own in by_day.items()]
-
-
-def log_entry(day: str, turns: list[sqlite3.Row], names: dict[str, str]) -> LogEntry:
-    """`turns` come newest first."""
-    last = turns[0]
-    telling = [turn for turn in turns if turn["has_edits"]] or turns
-    return LogEntry(
-        day=day,
-        project=names[last["project"]],
-        turns=sorted(turn["turn"] for turn in turns),
-        status=last["ending"],
-        outcome=next(filter(None, (turn["said"] for turn in telling)), ""),
-        commits=[commit for turn in turns[::-1] for commit in json.loads(turn["commits"])],
-        **{name: last[name] for name in ("session", "agent", "title", "branch")},
-    )
-
-
-def busiest_files(index: Index, projects: Iterable[str], count: int) -> list[tuple[str, int]]:
-    """Each with the number of sessions that changed it."""
-    query = (
-        "SELECT path, count(DISTINCT session) AS n FROM changes WHERE session IN"
-        f" (SELECT session FROM turns WHERE {IN_PROJECTS} ORDER BY at DESC LIMIT {TURNS_COUNTED})"
-        " AND path NOT LIKE '/%' AND path NOT LIKE '_:%'"
-        " GROUP BY path ORDER BY n DESC, path LIMIT ?"
-    )
-    return [(path, n) for path, n in index.rows(query, json.dumps([*projects]), count)]
-
-
-# --- The front page: what a newcomer should know of a project -------------------------------------
-
-ROWS_ON_FRONT_PAGE = 10
-
-
-def front_page_sections(index: Index, ledger: Ledger) -> dict[str, list[str]]:
-    def linked(session: str, title: str) -> str:
-        query = f"SELECT path FROM pages WHERE {IN_PROJECTS} AND session = ?"
-        path = index.value(query, json.dumps(members), session)
-        label = re.sub(r"[\[\]|]", "", as_literal(title))
-        return f"[[{path[:-3]}|{label}]]" if path else label
-
-    members = [*ledger.members]
-    memories = [memory for memory, _ in ranked_memories(index, members) if memory.is_live()]
-    notes = grouped(memories, lambda m: "rule" if m.rule else bool(LEARNED_COMMAND.match(m.text)))
-    tasks = sorted(filter(ledger.is_open, ledger.cards.values()), key=lambda c: -c["worked"])
-    days = grouped(log_entries(index, dict.fromkeys(members, ""), Filters()), lambda e: e.session)
-    recent = [own[0] for own in days.values()][:ROWS_ON_FRONT_PAGE]
-    files = busiest_files(index, members, ROWS_ON_FRONT_PAGE)
-    return {
-        "Rules": [as_literal(" ".join(memory.text.split())) for memory in notes["rule"]],
-        "Commands": [as_literal(memory.text) for memory in notes[True]],
-        "Open tasks": [
-            f"{linked(handoff_id(card), card.get('title', ''))} ({card['agent']})"
-            for card in filter(is_unfinished, tasks)
-        ],
-        "Recent work": [f"{entry.day}: {linked(entry.session, entry.title)}" for entry in recent],
-        "Files most worked on": [f"`{path}`: {counted(n, 'session')}" for path, n in files],
-        "Worth knowing": [
-            as_literal(one_line(m.text, 300)) for m in notes[False][:ROWS_ON_FRONT_PAGE]
-        ],
-    }
-
-
-def write_front_page(index: Index, project: str) -> None:
-    """Each machine makes its own, so it is neither indexed nor synced. An edit to it stays."""
-    store = index.store
-    file = Path(store.path("pages", project, FRONT_PAGE))
-    old = read_file(str(file))
-    if not index.value("SELECT 1 FROM sessions WHERE project = ?", project):
-        if is_sealed(old):
-            file.unlink()
-        return
-    ledger = Ledger(store, project)
-    name = Registry(store).name_of(project) or recorded_name(ledger)
-    parts = [f"---\nkind: overview\n---\n\n# {as_literal(name)}"]
-    for title, lines in front_page_sections(index, ledger).items():
-        parts += [f"## {title}\n\n- " + "\n- ".join(lines)] if lines else []
-    text = "\n\n".join(parts) + "\n"
-    if is_ours_to_write(file) and old != utf8(sealed(text)):
-        save_page(store, file, text, is_derived=True)
-
-
-# --- Search: ranking pages by their best passage, their whole text and their date -----------------
-
-QUERY_CHARACTERS = 2000
-MOST_QUERY_TERMS = 24
-POSTINGS_READ = 4000  # for a whole query, which keeps its time the same in a wiki of any size
-SNIPPET_CHARACTERS = 240
-SNIPPET_LABEL = lazy_pattern(r"(?m)^(?:#+ |\*\*(?=\w+\*\*$))(.*\w)\**$")  # "## Plan", "**User**"
-SNIPPET_MARKUP = lazy_pattern(r"(?m)^(?:> ?|#+ |- |\|[-:| ]+$)|\*\*|\\(?=[<!\[(])")
-# How much a term counts beside the best passage, in the title, and anywhere on the page.
-NEIGHBOUR_WEIGHT = 0.4
-TITLE_WEIGHT = 0.6
-PAGE_WEIGHT = 1.0
-# The share of its score that a page gains for a date that fits, or for the query word for word.
-DATE_BONUS = 0.5
-PHRASE_BONUS = 0.5
-# A long session comes back to its subject, so a question may find it in two turns.
-LONG_SESSION_TURNS = 4
-QUESTION_TERMS = 3
-RIVAL_SHARE = 0.7
-BM25_K1 = 1.2
-BM25_B = 0.75
-
-
-class Hit(msgspec.Struct):
-    project: str
-    path: str
-    title: str
-    snippet: str
-    date: str
-    rank: int
-    session: str = ""
-    turn: int | None = None
-    passage: int = 0  # its number on the page
-
-
-def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[int, set[int]]:
-    """The newest by their ids, each with those of its turns that pass. A note has only a date."""
-    condition, values = filters.condition()
-    members = json.dumps(projects)
-    query = f"SELECT session, turn FROM turns WHERE {IN_PROJECTS} AND {condition}"
-    turns = grouped(index.rows(query, members, *values), operator.itemgetter(0))
-    query = f"SELECT id, session, date FROM pages WHERE {IN_PROJECTS} ORDER BY date DESC"
-    is_by_date = not (filters.file or filters.branch or filters.agent)
-    passing = {}
-    for page, session, date in index.rows(query, members):
-        is_in_time = filters.since <= parse_time(date) < (filters.until or FOREVER)
-        if session in turns or (not session and is_by_date and is_in_time):
-            passing[page] = {row[1] for row in turns.get(session, ())}
-    return passing
-
-
-def turns_of_passages(passages: list[str]) -> list[int]:
-    """Each one's turn, or 0. The list starts with the title's, as the index counts them."""
-    turns = [0]
-    for passage in passages:
-        heading = TURN_LINE.match(passage)
-        turns.append(int(heading[1]) if heading else turns[-1])
-    return turns
-
-
-class Search:
-    """One query. FTS5 finds candidates among the newest passages with each term; we score them."""
-
-    def __init__(self, index: Index, projects: list[str], query: str, filters: Filters) -> None:
-        self.index = index
-        self.projects = projects
-        self.query = query
-        self.passing = None if filters == Filters() else pages_passing(index, projects, filters)
-        sizes = index.rows("SELECT * FROM sizes WHERE pages")
-        inside = [row for row in sizes if row["project"] in projects]
-        self.page_count = sum(row["pages"] for row in inside)
-        self.passage_count = sum(row["passages"] for row in inside)
-        marks = " OR ".join(project_term(row["project"]) for row in inside)
-        self.within = "" if len(inside) == len(sizes) else f" AND ({marks})"
-        self.find_terms(sorted(query_terms(query), key=len)[-MOST_QUERY_TERMS:] if inside else [])
-
-    def find_terms(self, terms: list[str]) -> None:
-        self.terms = terms
-        self.share = max(300, POSTINGS_READ // max(1, len(terms)))
-        self.found: dict[str, list[int]] = {}  # by how a term stands in a passage's list of terms
-        for term in terms:
-            if passages := self.postings(f'"{term}"'):
-                self.found[f" {term} "] = passages
-            elif len(term) > 2 and (passages := self.postings(f'"{term}"*')):
-                self.found[f" {term}"] = passages  # a word that is nowhere may begin one that is
-        self.rarity = {term: self.rarities(passages) for term, passages in self.found.items()}
-
-    def passes(self, row: sqlite3.Row) -> bool:
-        return self.passing is None or row["id"] in self.passing
-
-    def postings(self, expression: str) -> list[int]:
-        query = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid DESC LIMIT ?"
-        return [
-            row[0] for row in self.index.rows(query, f"({expression}){self.within}", self.share)
-        ]
-
-    def rarities(self, passages: list[int]) -> list[float]:
-        """BM25's inverse frequency among passages and among pages, estimated for a common term."""
-        pages = len({passage >> PASSAGE_BITS for passage in passages})
-        scale = 1.0
-        if len(passages) == self.share:
-            newer = f"SELECT count(*) FROM pages WHERE id >= ? AND +{IN_PROJECTS}"
-            seen = self.index.rows(newer, passages[-1] >> PASSAGE_BITS, json.dumps(self.projects))
-            scale = self.page_count / max(1, seen[0][0])
-        counts = ((len(passages) * scale, self.passage_count), (pages * scale, self.page_count))
-        return [math.log(1 + max(0.5, total - n + 0.5) / (n + 0.5)) for n, total in counts]
-
-    def weighted_postings(self) -> list[tuple[float, list[int]]]:
-        weighted = [(self.rarity[term][0], passages) for term, passages in self.found.items()]
-        common = [term for term, passages in self.found.items() if len(passages) == self.share]
-        if len(common) > 1:  # older passages too, if the common words stand together there
-            together = self.postings(" AND ".join(f'"{term.strip()}"' for term in common))
-            weighted.append((sum(self.rarity[term][0] for term in common), together[:100]))
-        return weighted
-
-    def likely_pages(self, count: int) -> list[int]:
-        weighted = self.weighted_postings()
-        by_passage: dict[int, float] = collections.defaultdict(float)
-        by_page: dict[int, float] = collections.defaultdict(float)
-        for weight, passages in weighted:
-            for passage in passages:
-                by_passage[passage] += weight
-            for page in {passage >> PASSAGE_BITS for passage in passages}:
-                by_page[page] += weight
-        rising = sorted(by_passage, key=by_passage.__getitem__)
-        best = {passage >> PASSAGE_BITS: by_passage[passage] for passage in rising}
-        return sorted(best, key=lambda page: (best[page] + by_page[page] / 2, page))[-count:]
-
-    def passing_pages(self, passing: dict[int, set[int]], count: int) -> list[int]:
-        """The likeliest of all may be none of them, so the newest are scored too."""
-        likely = [page for page in self.likely_pages(POSTINGS_READ) if page in passing]
-        return likely[-count:] + [*passing][: 5 * count if self.terms else count]
-
-    def candidates(self, count: int, dates: list[tuple[int, int, int]]) -> list[sqlite3.Row]:
-        pages = (
-            self.likely_pages(count)
-            if self.passing is None
-            else self.passing_pages(self.passing, count)
-        )
-        query = "SELECT * FROM pages WHERE id IN (SELECT value FROM json_each(?))"
-        rows = {row["id"]: row for row in self.index.rows(query, json.dumps(pages))}
-        for year, month, day in (date for date in dates[:3] if date[0] and date[1]):
-            days = f"{year:04}-{month:02}-{day:02}", f"{year:04}-{month:02}-{day or 31:02}"
-            dated = self.index.pages(self.projects, "about BETWEEN ? AND ? LIMIT 20", *days)
-            rows |= {row["id"]: row for row in dated}
-        return [*rows.values()]
-
-    def score(self, page: int) -> tuple[float, list[float]]:
-        """A page's score, and each passage's. Passage 0 is its title, path and tags."""
-        passages = self.index.terms_of(page)
-        own = [0.0] * len(passages)
-        near = [0.0] * (len(passages) + 1)
-        length = 1 - BM25_B + BM25_B * len(passages) * self.page_count / self.passage_count
-        whole = 0.0
-        for term, (in_passages, in_pages) in self.rarity.items():
-            having = {number for number, terms in enumerate(passages) if term in terms}
-            for number in having:
-                own[number] += in_passages
-            for number in neighbours_of(having, len(passages)):
-                near[number] += in_passages
-            # BM25, in which a term's frequency is the number of passages that have it.
-            frequency = len(having) * (BM25_K1 + 1) / (len(having) + BM25_K1 * length)
-            in_title = TITLE_WEIGHT if 0 in having else 0
-            whole += in_pages * (PAGE_WEIGHT * frequency + in_title)
-        scores = [a and a + NEIGHBOUR_WEIGHT * b for a, b in zip(own, near, strict=False)]
-        return max(scores) + whole, scores
-
-    def hits(self, limit: int, is_visible: Callable[[sqlite3.Row], bool]) -> list[Hit]:
-        """With filters and no words, the newest pages that pass."""
-        dates = [*dates_in(self.query)]
-        scored = []
-        for row in filter(is_visible, self.candidates(limit + 30, dates)):
-            score, passages = self.score(row["id"])
-            fit = max((closeness(date, row["about"]) for date in dates), default=0)
-            if self.passes(row) and (score or fit or not self.terms):
-                scored.append((score + DATE_BONUS * fit * (score + 10), passages, row))
-        scored.sort(key=lambda entry: (entry[0], entry[2]["date"]), reverse=True)
-        found = (hit for entry in scored[: limit + 3] for hit in self.read(*entry))
-        read = sorted(found, key=lambda entry: -entry[0])
-        return [msgspec.structs.replace(hit, rank=n) for n, (_, hit) in enumerate(read[:limit], 1)]
-
-    def turn_scores(self, page: int, passages: dict[int, list[int]]) -> dict[int, float]:
-        """BM25 among a session's turns, each given with its passages: a long one has most words."""
-        terms = self.index.terms_of(page)
-        usual = sum(map(len, passages.values())) / len(passages)
-        scores = dict.fromkeys(passages, 0.0)
-        for turn, own in passages.items():
-            length = 1 - BM25_B + BM25_B * len(own) / usual
-            for term, (rarity, _) in self.rarity.items():
-                count = sum(term in terms[number] for number in own)
-                scores[turn] += rarity * count * (BM25_K1 + 1) / (count + BM25_K1 * length)
-        return scores
-
-    def best_passages(
-        self, row: sqlite3.Row, scores: list[float], turns: list[int]
-    ) -> dict[int, float]:
-        """The best, and that of a rival turn if there is one. Each with its share of the score."""
-        wanted = self.passing and self.passing.get(row["id"])
-        numbers = range(1, min(len(scores), len(turns)))
-        in_turns = [n for n in numbers if turns[n] and (not wanted or turns[n] in wanted)]
-        if not any(scores[n] for n in in_turns):
-            return {max(in_turns if wanted else numbers, key=scores.__getitem__, default=1): 1}
-        by_turn = grouped(in_turns, turns.__getitem__)
-        whole = self.turn_scores(row["id"], by_turn)
-        tops = (max(own, key=scores.__getitem__) for own in by_turn.values())
-        fits = {n: scores[n] + whole[turns[n]] for n in tops}
-        best, *others = sorted(fits, key=lambda n: -fits[n])
-        is_open = len(by_turn) >= LONG_SESSION_TURNS and len(self.found) >= QUESTION_TERMS
-        shares = {n: fits[n] / fits[best] for n in (best, *others[: 1 if is_open else 0])}
-        return {n: share for n, share in shares.items() if share >= RIVAL_SHARE}
-
-    def read(
-        self, score: float, scores: list[float], row: sqlite3.Row
-    ) -> Iterator[tuple[float, Hit]]:
-        """Open a page for its snippet, and credit it if it holds the query word for word."""
-        file = self.index.store.path("pages", row["project"], *row["file"].split("/"))
-        text = page_text(read_file(file))
-        matter = FRONT_MATTER.match(text[:FRONT_MATTER_CHARACTERS])
-        passages = passages_of(
-            without_blocks(text[matter.end() :].lstrip("\n") if matter else text)
-        )
-        turns = turns_of_passages(passages)
-        phrase = self.query.strip(" \"'").lower() if len(self.terms) > 1 else ""
-        exact = [
-            n
-            for n, s in enumerate(scores)
-            if phrase and n and s and has_phrase(passages, n, phrase)
-        ]
-        for number in exact:
-            scores[number] *= 1 + PHRASE_BONUS
-        score *= 1 + PHRASE_BONUS if exact else 1
-        for best, share in self.best_passages(row, scores, turns).items():
-            text = TURN_LINE.sub("", "".join(passages[best - 1 : best + 1]))
-            text = text.removeprefix(f"# {row['title']}\n").strip() or text
-            first = next((start for start, _ in matches_in(text, self.terms)), 0)
-            snippet = snippet_at(text, lower_ascii(text).find(phrase) if best in exact else first)
-            about = (row["project"], row["path"], row["title"], snippet, row["date"])
-            turn = turns[min(best, len(turns) - 1)] or None
-            yield score * share, Hit(*about, 0, row["session"], turn, best)
-
-
-def neighbours_of(passages: set[int], count: int) -> set[int]:
-    """The title is beside all."""
-    beside = range(count) if 0 in passages else (n + step for n in passages for step in (-1, 1))
-    return set(beside) - passages
-
-
-def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
-    """Whether it begins in that passage, which is counted from 1."""
-    start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
-    return 0 <= start < len("".join(passages[number - 1 : number]))
-
-
-def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
-    """Where a text has any of these terms."""
-    wanted = set(terms)
-    runs = "|".join(sorted(filter(UNSPACED_LETTER.match, wanted), key=len, reverse=True))
-    for token in TOKEN.finditer(text):
-        if not UNSPACED_LETTER.match(token[0]):
-            if not wanted.isdisjoint(terms_in(token[0])):
-                yield token.span()
-        elif runs:
-            yield from (found.span() for found in re.compile(runs).finditer(text, *token.span()))
-
-
-def snippet_at(text: str, start: int) -> str:
-    begin = max(0, start - 60)
-    begin = min(start, text.find(" ", begin) + 1) if begin and " " in text[begin:start] else begin
-    lines = SNIPPET_MARKUP.sub("", SNIPPET_LABEL.sub(r"\1:", text[begin : begin + 1000]))
-    return ("…" if begin else "") + one_line(without_secrets(lines), SNIPPET_CHARACTERS)
-
-
-# --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
-
-CHUNK = lazy_pattern(r"(?s).{1,800}(?:\n|\Z)|.{1,800} |.{1,800}")
-MOST_CHUNKS = 64  # of one page
-QUERY_SECONDS = 5
-CHUNKS_COMPARED = 300
-LEAST_SIMILARITY = 0.2
-FUSION_CONSTANT = 60
-Meaning = tuple[str, list[float]]  # a query's vector, after the name of its space
-
-
-def chunks_of(store: Store, row: sqlite3.Row) -> list[str]:
-    """Cut at headings first, so that a page which grows keeps most of its chunks."""
-    file = store.path("pages", row["project"], *row["file"].split("/"))
-    with contextlib.suppress(OSError):
-        body = scrub(load_page(row["project"], row["path"], file).body, 800 * MOST_CHUNKS)
-        sections = re.split("(?m)^(?=## )", body)
-        chunks = (chunk.strip() for section in sections for chunk in CHUNK.findall(section))
-        return [*filter(None, chunks)][:MOST_CHUNKS]
-    return []
-
-
-def packed_vector(vector: list[float]) -> tuple[bytes, bytes]:
-    """Its signs, a bit each, and its values at unit length, in two bytes each."""
-    length = math.hypot(*vector)
-    signs = sum(1 << n for n, x in enumerate(vector) if x > 0)
-    values = array.array("h", (round(32767 * x / length) for x in vector))
-    return signs.to_bytes((len(vector) + 7) // 8), values.tobytes()
-
-
-def may_have_embedder(store: Store) -> bool:
-    """Without the cost of parsing the settings, in which our template has it as a comment."""
-    lines = read_file(store.path("settings.toml")).lower().splitlines()
-    is_named = any(b"provider" in line.partition(b"#")[0] for line in lines)
-    return is_named or "AI_MEMORY_EMBEDDING_PROVIDER" in os.environ
-
-
-def query_vector(store: Store, query: str) -> Meaning | None:
-    with contextlib.suppress(AiMemoryError, OSError):  # the search by words stands
-        if query.strip() and may_have_embedder(store) and (embedder := Embedder.configured(store)):
-            with embedder.attempt(is_counted=False):
-                return embedder.space(), embedder.embed([query], QUERY_SECONDS)[0]
-    return None
-
-
-def nearest_chunks(index: Index, pages: Iterable[int], meaning: Meaning) -> dict[int, int]:
-    """Pages, nearest first, each with its best chunk. Signs alone choose those worth comparing."""
-    space = meaning[0]
-    (signs, values) = packed_vector(meaning[1])
-    query = (
-        "SELECT rowid, signs FROM vectors WHERE space = ? AND length(signs) = ?"
-        " AND page IN (SELECT value FROM json_each(?))"
-    )
-    rows = index.rows(query, space, len(signs), json.dumps([*pages]))
-    bits = int.from_bytes(signs)
-    wanted = array.array("h", values)
-    scored = []
-    differing = (((int.from_bytes(row[1]) ^ bits).bit_count(), row[0]) for row in rows)
-    for _, number in heapq.nsmallest(CHUNKS_COMPARED, differing):
-        row = index.rows("SELECT * FROM vectors WHERE rowid = ?", number)[0]
-        cosine = sum(map(operator.mul, wanted, array.array("h", row["vector"]))) / 32767**2
-        scored.append((cosine, row["page"], row["chunk"]))
-    nearest: dict[int, int] = {}
-    for cosine, page, chunk in sorted(scored, reverse=True):
-        if cosine >= LEAST_SIMILARITY:
-            nearest.setdefault(page, chunk)
-    return nearest
-
-
-def fused_hits(
-    search: Search, limit: int, is_visible: Callable[[sqlite3.Row], bool], meaning: Meaning | None
-) -> list[Hit]:
-    """By reciprocal rank. In a tie, the page that has the words comes first."""
-    if not meaning:
-        return search.hits(limit, is_visible)
-    index = search.index
-    depth = max(limit, 20)
-    by_page = grouped(search.hits(depth, is_visible), lambda hit: (hit.project, hit.path))
-    hits = {key: own[0] for key, own in by_page.items()}
-    scores = {key: 1 / (FUSION_CONSTANT + hit.rank) for key, hit in hits.items()}
-    pages = filter(search.passes, index.pages(search.projects))
-    rows = {row["id"]: row for row in pages if is_visible(row)}
-    nearest = [*nearest_chunks(index, rows, meaning).items()][:depth]
-    for rank, (page, chunk) in enumerate(nearest, 1):
-        row = rows[page]
-        key = row["project"], row["path"]
-        scores[key] = scores.get(key, 0) + 1 / (FUSION_CONSTANT + rank)
-        if key not in hits:
-            snippet = snippet_at("".join(chunks_of(index.store, row)[chunk : chunk + 1]), 0)
-            hits[key] = Hit(*key, row["title"], snippet, row["date"], 0, row["session"])
-    best = sorted(scores, key=lambda key: -scores[key])[:limit]
-    return [msgspec.structs.replace(hits[key], rank=rank) for rank, key in enumerate(best, 1)]
-
-
-# --- Catching up: the pages and their index, brought up to the journal ----------------------------
-
-
-READERS_PATIENCE = 0.2  # seconds
-
-
-class LintFinding(msgspec.Struct):
-    kind: str
-    path: str
-    detail: str
-
-
-def journal_stamp(store: Store, project: str) -> str:
-    """Changes with all that is derived from, except pages. Ranks fade by the day."""
-    folders = [store.path("journal", project, writer) for writer in writers_of(store, project)]
-    logs = [os.path.join(folder, log) for folder in folders for log in (LEDGER_LOG, MEMORY_LOG)]
-    stamps = [
-        file_stamp(os.stat(p)) for p in (*logs, store.path("settings.toml")) if os.path.exists(p)
-    ]
-    return digest(f"{stamps} {now_ms() // DAY} {len(store_wide_lines(store, REGISTRY))}")
-
-
-def file_digest(path: str) -> str:
-    return blake2b(read_file(path), digest_size=8).hexdigest()
-
-
-def transcript_stamp(store: Store, session: str) -> str:
-    state = as_dict(parse_object(read_file(state_path(store, session))))
-    path = first_text(state, "transcript")
-    return file_stamp(os.stat(path)) if os.path.isfile(path) else ""
-
-
-def is_behind_journal(index: Index, project: str) -> bool:
-    """A session in mid-turn can gain work with no new line in the ledger."""
-    store = index.store
-    for stamp, unsettled in index.rows(
-        "SELECT stamp, unsettled FROM progress WHERE project = ?", project
-    ):
-        return bool(stamp != journal_stamp(store, project)) or any(
-            stamps != [transcript_stamp(store, name), file_digest(state_path(store, name))]
-            for name, stamps in json.loads(unsettled).items()
-        )
-    return True
-
-
-class SessionWriter:
-    """Brings one project's session pages, history and lessons up to its cards."""
-
-    def __init__(self, index: Index, project: str) -> None:
-        self.index = index
-        self.store = index.store
-        self.project = project
-        self.count = 0  # of pages written
-        self.unsettled: dict[str, Card] = {}
-        self.stamps: dict[str, list[str]] = {}  # of their transcripts and states, as they were read
-        self.lessons: Lessons | None = None
-
-    @functools.cached_property
-    def pages(self) -> SessionPages:
-        return SessionPages(self.store, self.project, self.index.session_pages(self.project))
-
-    def learn_from(self, card: Card, turns: list[Turn]) -> None:
-        """All that earlier sessions taught is read only once one has something new."""
-        sightings = [*sightings_in(turns, bool(card.get("scripted")))]
-        if not self.lessons and has_news(self.store, card, sightings):
-            self.lessons = Lessons(self.store, self.project)
-        if self.lessons:
-            self.lessons.learn_from(card, sightings)
-
-    def settled(self, card: Card) -> Card:
-        """One that is mid-turn, or was killed there, has more in its transcript than its card."""
-        is_unsettled = card["status"] in ("working", "new") and not card.get("ended")
-        is_recent = now_ms() - card["seen"] < DAY
-        if is_unsettled and (is_recent or self.pages.is_due(card)):
-            name = card["session"]
-            transcript = transcript_stamp(self.store, name)
-            card = refreshed(self.store, card)
-            if is_recent:
-                self.unsettled[name] = card
-                self.stamps[name] = [transcript, file_digest(state_path(self.store, name))]
-        return card
-
-    def take_all(self, ledger: Ledger, progress: Callable[[int, int], None] | None) -> None:
-        cards = [card for card in ledger.cards.values() if card["project"] == self.project]
-        for done, card in enumerate(sorted(cards, key=lambda card: card["began"]), 1):
-            self.take(card)
-            if progress:
-                progress(done, len(cards))
-
-    def take(self, card: Card) -> None:
-        if not has_work(card := self.settled(card)):
-            return
-        query = "SELECT revision FROM sessions WHERE session = ?"
-        indexed = self.index.value(query, handoff_id(card))
-        is_due = self.pages.is_due(card) or (not indexed and self.pages.lacks_turns(card))
-        if not is_due and indexed and int(indexed.partition("-")[0]) >= card["worked"]:
-            return
-        turns = split_turns(read_events(self.store, card))
-        if is_due:
-            self.learn_from(card, turns)
-            self.count += self.pages.write(card, turns)
-        SessionHistory(card, turns).save(self.index)
-
-
-class Wiki:
-    """What commands, the server and MCP all read through. Safe to share between threads."""
-
-    def __init__(self, store: Store, is_on_timer: bool = False) -> None:
-        self.store = store
-        self.is_on_timer = is_on_timer
-        self.stamps: dict[str, object] = {}  # each project's when it was last caught up
-        self.tended_at = 0
-        self.counted: dict[str, tuple[object, list[Event]]] = {}  # see `counted_events`
-
-    @contextlib.contextmanager
-    def index(self) -> Iterator[Index]:
-        index = Index(self.store)
-        try:
-            yield index
-        finally:
-            index.db.close()
-
-    def catch_up(
-        self, projects: list[str] | None = None, rebuild: bool = False, patience: float = 600
-    ) -> int:
-        """Write the session pages that are due and index what changed. Returns pages written."""
-        projects = project_ids(self.store) if projects is None else [*dict.fromkeys(projects)]
-        try:
-            return self.refresh(projects, rebuild, patience)
-        except INDEX_DAMAGE as error:
-            lacks_table = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
-            if isinstance(error, sqlite3.OperationalError) and not lacks_table:
-                raise  # a full disk or a lock, which starting again would not cure
-            return self.refresh(projects, True, patience)
-
-    def refresh(self, projects: list[str], rebuild: bool, patience: float) -> int:
-        progress = show_progress if rebuild else None
-        with exclusively(self.store, "indexing", patience), self.index() as index:
-            stamps = {project: self.stamp(project) for project in projects}
-            if is_new := rebuild or not index.is_ready():
-                index.clear()
-                self.stamps.clear()
-            edited = index.update(projects, progress)
-            if is_new:
-                index.mark_ready()
-            written = 0
-            for project in projects:
-                if project in edited or is_behind_journal(index, project):
-                    written += self.catch_up_project(index, project, project in edited, progress)
-                write_recall_index(index, project, anew=rebuild)
-            note_pages_since_purge(index, projects)
-            self.stamps |= stamps
-        return written
-
-    def catch_up_project(
-        self, index: Index, project: str, is_edited: bool, progress: Callable[..., None] | None
-    ) -> int:
-        """It reads on from where it was in the ledger, unless a session's page may have gone."""
-        stamp = journal_stamp(self.store, project)
-        saved = index.value("SELECT ledger FROM progress WHERE project = ?", project)
-        ledger = Ledger(self.store, project, True, None if is_edited else parse_object(saved or ""))
-        writer = SessionWriter(index, project)
-        writer.take_all(ledger, progress)
-        index.db.commit()
-        if writer.count:
-            index.update([project])
-            with project_lock(self.store, project):
-                Ledger(self.store, project).save()  # after an import or a merge, no hook has yet
-        for other in writer.lessons.other_projects if writer.lessons else ():
-            index.update([other])
-            write_recall_index(index, other, anew=False)
-        write_front_page(index, project)
-        # Any other card comes back with its next ledger line.
-        ledger.keep_only(writer.unsettled)
-        with index.db:
-            row = (project, stamp, json_text(writer.stamps), json_text(ledger.state()))
-            index.rows("INSERT OR REPLACE INTO progress VALUES (?, ?, ?, ?)", *row)
-        return writer.count
-
-    def rewrite_session(self, card: Card) -> None:
-        """After something was added to its log that is no work, and so leaves its card alone."""
-        self.catch_up([card["project"]])
-        with exclusively(self.store, "indexing", 600), self.index() as index:
-            writer = SessionWriter(index, card["project"])
-            turns = split_turns(read_events(self.store, card))
-            with index.db:
-                SessionHistory(card, turns).save(index)
-            if handoff_id(card) in writer.pages.existing:  # one that is gone was removed on purpose
-                writer.pages.write(card, turns)
-        self.catch_up([card["project"]])
-
-    def stamp(self, project: str) -> object:
-        """Changes with any hook, and with any page that is added, removed or saved by renaming."""
-        root = self.store.path("pages", project)
-        writers = writers_of(self.store, project)
-        paths = [root, *(os.path.join(root, name) for name in list_folder(root)[:50])]
-        paths += [self.store.path("journal", project, writer, LEDGER_LOG) for writer in writers]
-        stats = [os.stat(path) for path in paths if os.path.exists(path)]
-        return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
-
-    def is_current(self, projects: list[str]) -> bool:
-        """Found with no lock and no write. A server's timer sees to pages edited in place."""
-        if self.is_on_timer:
-            return all(self.stamp(project) == self.stamps.get(project) for project in projects)
-
-        def question(index: Index) -> bool:
-            is_behind = any(is_behind_journal(index, project) for project in projects)
-            return not is_behind and not any(index.differences(projects))
-
-        with contextlib.suppress(*INDEX_DAMAGE):
-            return self.answer(question)
-        return False
-
-    def catch_up_if_allowed(self, projects: list[str]) -> None:
-        """While upkeep has the index, or in a read-only sandbox, the index as it stands must do."""
-        try:
-            self.catch_up(projects, patience=READERS_PATIENCE)
-        except Busy:
-            print("ai-memory: the newest work is still being indexed", file=sys.stderr)
-        except OSError as error:
-            is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
-            if not is_read_only or not os.path.exists(self.store.path("local", "index.sqlite")):
-                raise
-            print(f"ai-memory: the newest work may be missing: {cause_of(error)}", file=sys.stderr)
-
-    def ask(self, projects: list[str], question: Callable[[Index], Answer]) -> Answer:
-        """Catch up, and put a question to the index. A damaged index is made again."""
-        if not self.is_current(projects):
-            self.catch_up_if_allowed(projects)
-        for rebuild in (False, True):  # it may only be in the middle of being made
-            try:
-                return self.answer(question)
-            except INDEX_DAMAGE:
-                self.catch_up(rebuild=rebuild)
-        return self.answer(question)
-
-    def answer(self, question: Callable[[Index], Answer]) -> Answer:
-        with self.index() as index:
-            index.rows("BEGIN")  # so that no page goes from under the question
-            if not index.is_ready():
-                raise sqlite3.DatabaseError("it is not built yet")
-            return question(index)
-
-    def search(
-        self, scopes: list[Scope], query: str, limit: int, filters: Filters, expired: bool = False
-    ) -> list[Hit]:
-        """A period in the query means its dates, unless the other words are found only outside."""
-        query = query[:QUERY_CHARACTERS]  # its opening says what is wanted
-        if filters.since or filters.until or not (period := period_in(query)):
-            return self.hits(scopes, query, limit, filters, expired)
-        since, until = period_meant(period[0])
-        words = query.replace(period[0], " ")
-        words = words if terms_of(words) - terms_of(ABOUT_GOING_ON + " happen") else ""
-        dated = msgspec.structs.replace(filters, since=since, until=until)
-        hits = self.hits(scopes, words, limit, dated, expired)
-        return hits if hits or not words else self.hits(scopes, query, limit, filters, expired)
-
-    def hits(
-        self, scopes: list[Scope], query: str, limit: int, filters: Filters, expired: bool
-    ) -> list[Hit]:
-        members = {GLOBAL: FOREVER} | {k: v for scope in scopes for k, v in scope.members.items()}
-
-        def is_visible(row: sqlite3.Row) -> bool:
-            until = members.get(row["project"], 0)
-            is_ours = until == FOREVER or not row["session"] or row["date"] <= iso_time(int(until))
-            return is_ours and (
-                expired or not (row["superseded"] or has_expired(row["expires_at"]))
-            )
-
-        def question(index: Index) -> list[Hit]:
-            return fused_hits(Search(index, [*members], query, filters), limit, is_visible, meaning)
-
-        meaning = query_vector(self.store, query)  # before any lock is taken
-        return self.ask([*members], question)
-
-    def pages(self, scope: Scope, condition: str = "1", *values: object) -> list[Json]:
-        """A project's pages, newest first."""
-        members = [*scope.members]
-        order = f"{condition} ORDER BY date DESC"
-        rows = self.ask(members, lambda index: index.pages(members, order, *values))
-        fields = ("path", "title", "date", "session", "expires_at")
-        return [{**{k: row[k] for k in fields}, "pinned": bool(row["pinned"])} for row in rows]
-
-    def memories(self, projects: Iterable[str], dead_too: bool = False) -> list[Memory]:
-        members = [*projects]
-        found = self.ask(members, lambda index: ranked_memories(index, members))
-        return [memory for memory, _ in found if dead_too or memory.is_live()]
-
-    def backlinks(self, scope: Scope, page: Page) -> list[Json]:
-        """Any project may link to a global page."""
-        key = link_key(page.path)
-        members = project_ids(self.store) if page.project == GLOBAL else [*scope.members, GLOBAL]
-        query = "SELECT project, path, title, date, target FROM links JOIN pages ON id = page"
-        query += f" WHERE +{IN_PROJECTS} AND links.key = ? ORDER BY date DESC"
-        links = self.ask(members, lambda index: index.rows(query, json.dumps(members), key))
-        named = {page.path, *(other["path"] for other in self.pages(scope, "key = ?", key))}
-        rows = (row for row in links if linked_page(row["target"], row["path"], named) == page.path)
-        return [*{(row["project"], row["path"]): dict(row) for row in rows}.values()]
-
-    def lint(self, scope: Scope) -> list[LintFinding]:
-        members = [*scope.members]
-        found = self.ask(project_ids(self.store), lambda index: [*lint_findings(index, members)])
-        for memory in self.memories(members):
-            if memory.conflicts_with:
-                detail = (
-                    f"it is similar to {', '.join(memory.conflicts_with)}, and may contradict it"
-                )
-                found.append(LintFinding("contradiction", memory.path, detail))
-        paths = {page["path"] for page in self.pages(scope)}
-        for said in MemoryLog(self.store, members).verdicts.values():
-            if said["signal"] in ("stale", "wrong") and said["path"] in paths:
-                detail = f"it was called {said['signal']}: {said['text'] or 'no reason given'}"
-                found.append(LintFinding("feedback_flagged", said["path"], detail))
-        return found
-
-
-def lint_findings(index: Index, projects: list[str]) -> Iterator[LintFinding]:
-    pages = sorted(index.pages(projects), key=lambda row: row["path"])
-    roots = (Path(index.store.path("pages", project)) for project in (*projects, GLOBAL))
-    files = {
-        link_key(file.name) for root in roots for file in root.rglob("*.*") if is_attachment(file)
-    }
-    for row in pages:
-        if row["problem"]:
-            yield LintFinding("unreadable", row["path"], row["problem"])
-        if has_expired(row["expires_at"]):
-            yield LintFinding("expired", row["path"], f"it expired on {row['expires_at'][:10]}")
-        yield from broken_links(index, row, projects, files)
-    yield from clashing_names(pages)
-    yield from unread_files(index.store, projects)
-
-
-def is_attachment(file: Path) -> bool:
-    return file.suffix.lower() != ".md" or file.name == FRONT_PAGE
-
-
-def broken_links(
-    index: Index, page: sqlite3.Row, projects: list[str], attachments: set[str]
-) -> Iterator[LintFinding]:
-    for target, key in index.rows("SELECT target, key FROM links WHERE page = ?", page["id"]):
-        named = index.rows("SELECT project, path FROM pages WHERE key = ?", key)
-        in_reach = (path for own, path in named if ":" in target or own in (*projects, GLOBAL))
-        if key not in attachments and not linked_page(target, page["path"], in_reach):
-            yield LintFinding("broken_link", page["path"], f"no page is called {target}")
-
-
-def clashing_names(pages: list[sqlite3.Row]) -> Iterator[LintFinding]:
-    """A vault may well have an index.md in each folder."""
-    titles: dict[str, sqlite3.Row] = {}
-    names: dict[str, str] = {}
-    for row in pages:
-        path = row["path"]
-        title = folded(row["title"])
-        first = row if row["session"] else titles.setdefault(title, row)
-        if first is not row and not title == first["key"] == row["key"]:
-            yield LintFinding("duplicate", path, f"{first['path']} has its title too")
-        is_unportable = any(UNPORTABLE.search(p.replace("%", "")) for p in row["file"].split("/"))
-        if is_unportable or names.setdefault(folded(row["file"]), path) != path:
-            yield LintFinding("unportable", path, "Windows or macOS cannot keep it under this name")
-
-
-def unread_files(store: Store, projects: list[str]) -> Iterator[LintFinding]:
-    for name in list_folder(store.path("pages")):
-        if name.lower().endswith(".md") and os.path.isfile(store.path("pages", name)):
-            remedy = f"move it into pages/{projects[0]} or pages/{GLOBAL}"
-            yield LintFinding("unreadable", f"../{name}", f"it is in no project; {remedy}")
-    for link in linked_pages(store, depth=2):
-        if link.split("/")[1] in projects:
-            yield LintFinding("unreadable", link.split("/", 2)[2], "links are not followed")
-
-
 # ==================================================================================================
-# Part 9. Memories
+# Part 10. Memories
 #
 # A Memory is a page, and the MemoryLog says what became of it. `Memory.is_live` alone decides
 # whether agents are told of it. A change to many pages is a Revision, which is reported and can be
-# undone. Hooks read memories only from the recall index that is written here.
+# undone.
 # ==================================================================================================
 
 # --- Their pages, and the log of what became of them ----------------------------------------------
@@ -14616,6 +13490,8 @@ def add_memory(
         if page and (known := memory_of(page)):
             if not is_users and (known.rule or known.withheld):
                 return known
+            if exact_words(known.text) != exact_words(memory.text):  # -d and -D differ
+                archive_file(store, project, file)
             text = confirmed_page(page, known, memory, kind)
             memory = known
         else:
@@ -14716,6 +13592,10 @@ def page_ranks(links: Iterable[tuple[str, str]]) -> dict[str, float]:
     return ranks
 
 
+def brief_text(memory: Memory) -> str:
+    return f"“{one_line(memory.text, LONGEST_LESSON)}”"
+
+
 # --- Requests: what a prompt asks to have kept, in so many words ----------------------------------
 
 LONGEST_LESSON = 300
@@ -14773,11 +13653,16 @@ POINTS_AT_TEXT = lazy_pattern(
 )
 
 
+# "From now on:" on a line of its own, and then a list or one line.
+LISTED_REQUESTS = lazy_pattern(
+    r"(?i)\s*(?:from now on|going forward|new rules?|(?P<memory>remember(?: this| these)?))[:,]"
+    r"\s*\n(?P<items>(?:(?:[-*•]|\d+[.)]) .+\n?)+|.+\Z)"
+)
 # Even as a whole prompt, such a sentence may be a remark, or speak only of the work in hand: "Never
 # seen it before", "Never Ask Again is broken", "Always rebase in this PR", "From now on the …, so".
 MAY_BE_IN_PASSING = lazy_pattern(
-    r"\A(?i:always|never) (?:[A-Z][a-z]|(?:seen|been|heard|had|\w+[^e]ed)\b|.*\b(?:just|again)\b"
-    r"|.*\b(?:this|that) ?\w*\W*\Z)|\A(?i:from now on),? the .*, so "
+    r"\A(?i:always|never) (?:[A-Z][a-z]|(?:seen|been|heard|had|\w+[^e]ed|\w{2,}ing)\b"
+    r"|.*\b(?:just|again)\b|.*\b(?:this|that) ?\w*\W*\Z)|\A(?i:from now on),? the .*, so "
 )
 
 
@@ -14833,6 +13718,10 @@ def requests_in(prompt: str) -> list[Wish]:
     A bare one must be all of the prompt. Any other must open it, or close a line that has one
     sentence before it.
     """
+    if listed := LISTED_REQUESTS.match(prompt):
+        lead = "Remember that" if listed["memory"] else "From now on,"
+        items = (LIST_MARKS.sub("", item).strip() for item in listed["items"].splitlines())
+        prompt = "".join(f"{lead} {item}\n" for item in items) + prompt[listed.end() :]
     sentences = unquoted_sentences(prompt)
     pairs = itertools.pairwise([*sentences, ""])
     found = [(own, wish_in(own, following)) for own, following in pairs if not KEEP_THAT.match(own)]
@@ -14841,11 +13730,12 @@ def requests_in(prompt: str) -> list[Wish]:
     is_whole = is_all_typed and not others
     is_closing = is_all_typed and others == sentences[:1] and "\n" not in prompt.strip()
     is_closing = is_closing and not POINTS_AT_TEXT.search(" ".join(others))
-    pointers = [other.rstrip(":") for other in others[:1]] + [*filter(is_question, others)]
+    pointers = [other.rstrip(":") for other in others[:2]] + [*filter(is_question, others)]
     is_asked_about = any(map(POINTS_AT_TEXT.search, pointers))
     is_opening = prompt.replace("**", "").lstrip().startswith(tuple(sentences[:1]))
-    for _, wish in found:
-        is_opening = is_opening and wish is not None and not is_asked_about
+    for sentence, wish in found:
+        is_remark = len(sentence.split()) <= 2 and sentence.endswith(("!", "."))  # "Thanks!"
+        is_opening = is_opening and (wish is not None or is_remark) and not is_asked_about
         if wish:
             is_placed = is_whole or (wish.form != "bare" and (is_opening or is_closing))
             wish.is_sure = is_placed and not MAY_BE_IN_PASSING.search(wish.words)
@@ -15178,148 +14068,6 @@ class RulesFile(InstructionsFile):
         self.enclose("\n".join(("## Rules", "", *lines)) if lines else "")
 
 
-# --- The recall index: memories ranked, and laid out for hooks ------------------------------------
-
-MOST_POSTINGS = 150  # of a common term, the best memories' only
-# They turn up in any coding prompt, so two texts that share them share little.
-EVERYDAY_TERMS = terms_of(
-    "add app bug build call case change check class clean code command commit create data default"
-    " doc error fail feature file find fix folder function help implement issue keep line list live"
-    " look main method module name next number open output page pass problem project read remove"
-    " rename repo return run script set show start step take tell test text time try type update"
-    " use user value work write http https www com org example second minute hour day"
-)
-PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
-CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
-MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
-
-
-def tell_versions_apart(memories: list[Memory]) -> None:
-    """A page that a sync or a person has copied bears its original's id, whatever it says."""
-    for own in grouped(memories, lambda memory: (memory.project, memory.id)).values():
-        original = min(
-            own, key=lambda memory: (not memory.path.endswith(f"{memory.id}.md"), memory.path)
-        )
-        for copy in own:
-            if copy.text != original.text:
-                copy.id = digest(copy.path, 4)
-    for own in grouped(memories, lambda m: (m.project, CONFLICT_MARK.sub("", m.path))).values():
-        for version in own:
-            version.is_disputed = any(other.text != version.text for other in own)
-
-
-def ranked_memories(index: Index, projects: list[str]) -> list[tuple[Memory, sqlite3.Row]]:
-    """Each memory with its page's row: pinned ones first, then rules, then by rank."""
-    if not (rows := index.pages(projects, "memory NOT NULL")):
-        return []
-    log = MemoryLog(index.store, projects)
-    decay = DecaySettings()
-    with contextlib.suppress(AiMemoryError):  # `doctor` tells of it, and recall goes on
-        decay = read_settings(index.store).decay
-    query = f"SELECT pages.key, links.key FROM pages JOIN links ON id = page WHERE {IN_PROJECTS}"
-    standing = page_ranks(map(tuple, index.rows(query + " AND session = ''", json.dumps(projects))))
-    found = [(msgspec.msgpack.decode(row["memory"], type=Memory), row) for row in rows]
-    tell_versions_apart([memory for memory, _ in found])
-    for memory, row in found:
-        memory.said = (memory.confirmed, log.order_said.get(memory.id, -1))
-        memory.uses = sum(log.uses[name] for name in (memory.id, *memory.merged))
-        is_out = log.is_refuted(memory) and not memory.stands()
-        memory.rank = 0 if is_out else log.rank(memory, standing.get(row["key"], 1), decay)
-    return sorted(found, key=lambda f: (f[0].pinned, f[0].rule, f[0].rank, f[0].date), reverse=True)
-
-
-def subjects_of(text: str) -> set[str]:
-    """What a statement is about: it names that, or opens with it. Short words mean many things."""
-    opening = [word for word in text[:200].split() if word.lower() not in STOP_WORDS][:2]
-    telling = (word for word in opening if word.isascii() and len(stem_of(word)) > 4)
-    names = {*PROPER_NAME.findall(text)}
-    subjects = (*telling, *(names if len(names) <= MOST_SUBJECTS else ()))
-    return topics_of(" ".join(subjects)).keys() - EVERYDAY_TERMS
-
-
-def precedence_of(memory: Memory) -> int:
-    """Far above any rank, so that rules come first, and then pinned pages."""
-    if memory.rule:
-        return 300 if memory.pinned else 200
-    return 100 if memory.pinned else 0
-
-
-def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
-    """`live` has the memories that are told, by their links."""
-    if memory.is_disputed:
-        return "disputed: another machine has other words for it"
-    similar = (live[link] for link in memory.conflicts_with if link in live)
-    is_older = any(other.said > memory.said for other in similar)
-    return "a later memory is similar" if is_older and not memory.rule else ""
-
-
-def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) -> Json:
-    files = [] if memory.project == GLOBAL else memory.files + files_named(memory.text)
-    is_whole = memory.rule and room_for(memory.text) <= RULES_BYTES  # a page may be any length
-    length = UNLIMITED if is_whole else MEMORY_EXCERPT
-    return {
-        "id": memory.id,
-        "text": one_line(re.sub(r"\A# +(.+)", r"\1:", memory.text), length),
-        "is_users": is_whole,
-        "at": parse_time(memory.confirmed),
-        "expires": parse_time(memory.expires_at),
-        "stands": memory.stands(),
-        "rank": memory.rank + precedence_of(memory),
-        "weight": round(weight, 2),
-        "session": memory.source_session,
-        "is_disputed": memory.is_disputed,
-        "caution": caution,
-        "files": [*dict.fromkeys(files)],
-        "file": row["file"],
-        "stamp": row["stamp"],
-    }
-
-
-def recall_index_stamp(index: Index, project: str) -> str:
-    """Changes with anything that a recall index is made from. Ranks fade by the day."""
-    query = "SELECT count(*), max(id), count(memory) FROM pages WHERE project = ? AND session = ''"
-    store = index.store
-    pages = tuple(index.rows(query, project)[0])
-    logs = [store.path("journal", project, w, MEMORY_LOG) for w in writers_of(store, project)]
-    paths = (*logs, store.path("settings.toml"), store.path("pages", project, MEMORIES))
-    stamps = [file_stamp(os.stat(path)) for path in paths if os.path.exists(path)]
-    return digest(f"{FORMAT} {RECALL_VERSION} {pages} {stamps} {now_ms() // DAY}")
-
-
-def write_recall_index(index: Index, project: str, anew: bool) -> None:
-    path = recall_index_path(index.store, project)
-    has_folder = os.path.isdir(index.store.path("pages", project, MEMORIES))
-    if not (has_folder or index.pages([project], "memory NOT NULL LIMIT 1")):
-        return Path(path).unlink(missing_ok=True)
-    sign = recall_index_stamp(index, project)
-    if not anew and sign.encode() in read_file(path)[:100]:
-        return None
-    if Vetting(index, project).run():
-        index.update([project])
-    sign = recall_index_stamp(index, project)
-    return replace_file(path, laid_out_for_hooks(index, project, sign), durable=True)
-
-
-def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
-    entries = []
-    lines = collections.defaultdict(list)
-    found = [(m, row) for m, row in ranked_memories(index, [project]) if m.is_live()]
-    live = {memory.link(): memory for memory, _ in found}
-    for memory, row in found:
-        topics = topics_of(memory.text[:1500], EVERYDAY_TERMS)
-        subjects = subjects_of(memory.text[:1500])
-        entries.append(recall_entry(memory, row, sum(topics.values()), caution_on(memory, live)))
-        for term in topics:
-            lines[term].append(-len(entries) if term in subjects else len(entries))
-    buckets: list[Json] = [{} for _ in range(1 + len(lines) // 8)]
-    for term, having in lines.items():
-        buckets[bucket_of(term, len(buckets))][term] = [len(having), *having[:MOST_POSTINGS]]
-    header = {"v": FORMAT, "sign": sign, "count": len(entries), "buckets": len(buckets)}
-    header["terms"] = RECALL_VERSION
-    header["everyday"] = sorted(EVERYDAY_TERMS)  # which a hook is then spared stemming
-    return b"".join(map(json_line, (header, *entries, *buckets)))
-
-
 # --- Revisions: changes to many pages at once, each reported and able to be undone ----------------
 
 
@@ -15444,537 +14192,8 @@ def undo_revision(scope: Scope, wanted: str) -> tuple[Report, list[str]]:
     return report, kept
 
 
-# --- Consolidation: merging equal memories, flagging similar ones, and sweeping -------------------
-
-SIMILAR = 0.5  # the share of two texts' terms that both have
-LONGEST_SERIES = 3  # more memories than this that are all alike are a list
-
-
-def brief_text(memory: Memory) -> str:
-    return f"“{one_line(memory.text, LONGEST_LESSON)}”"
-
-
-def pair_id(older: Memory, newer: Memory) -> str:
-    return digest(f"{older.text}\n{newer.text}")
-
-
-def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
-    """The memories of each change that the user undid, which is not made again."""
-    undone = (report for report in reports_of(log) if report.undone)
-    return {frozenset(change.ids) for report in undone for change in report.changes}
-
-
-def are_similar(terms: set[str], others: set[str]) -> bool:
-    """By their words alone. Whether they agree is for a person or a model to say."""
-    shared = len(terms & others)
-    return shared > 1 and shared >= SIMILAR * len(terms | others)
-
-
-def similar_pairs(memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
-    """Each in the order given. Only those that share one of their rarest terms are compared."""
-    terms = [terms_of(memory.text[:1000]) for memory in memories]
-    having = collections.defaultdict(list)
-    for number, own in enumerate(terms):
-        for term in own:
-            having[term].append(number)
-    for number, own in enumerate(terms):
-        rarest = sorted((having[term] for term in own if len(having[term]) > 1), key=len)
-        others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
-        similar = sorted(other for other in others if are_similar(own, terms[other]))
-        if len(similar) <= LONGEST_SERIES:
-            yield from ((memories[other], memories[number]) for other in similar if other < number)
-
-
-class Consolidation(Revision):
-    """It runs unasked, so it takes away no words that a person or a model hasn't judged."""
-
-    def __init__(self, wiki: Wiki, scope: Scope) -> None:
-        super().__init__(scope.store, scope.id, "consolidate")
-        self.scope = scope
-        # Pages that people filed elsewhere are theirs to arrange.
-        own = [m for m in wiki.memories(scope.members) if m.path.startswith(f"{MEMORIES}/")]
-        broken = {page["path"] for page in wiki.pages(scope, "problem != ''")}
-        log = MemoryLog(self.store, scope.members)
-        readable_ones = (memory for memory in own if memory.path not in broken)
-        self.memories = sorted(readable_ones, key=lambda memory: (memory.said, memory.path))
-        self.verdicts = {entry["of"]: entry for entry in log.entries["verdict"]}  # an LLM's
-        self.declined = declined_changes(log)
-        self.gone: set[str] = set()  # the paths of those merged or superseded
-        self.disputes: list[tuple[Memory, Memory]] = []
-
-    def plan(self) -> Self:
-        for equal in grouped(self.memories, lambda m: (exact_words(m.text), m.expires_at)).values():
-            kept = max(equal, key=lambda memory: (memory.rule, memory.pinned, len(memory.merged)))
-            for extra in equal:
-                if extra is not kept and {kept.id, extra.id} not in self.declined:
-                    self.merge(kept, extra)
-        stated = [m for m in self.memories if m.path not in self.gone and m.tier != "procedural"]
-        for older, newer in similar_pairs(stated):
-            is_open = not self.gone & {older.path, newer.path}
-            is_open = is_open and {older.id, newer.id} not in self.declined
-            if is_open and not self.follow_verdict(older, newer):
-                self.disputes.append((older, newer))
-        self.flag_disputes()
-        self.settle_disputes()
-        self.count_uses()
-        return self
-
-    def merge(self, kept: Memory, extra: Memory) -> None:
-        kept.merged = [*dict.fromkeys((*kept.merged, extra.id, *extra.merged))]
-        kept.pinned = kept.pinned or extra.pinned
-        kept.confirmed = max(kept.confirmed, extra.confirmed)
-        kept.confidence = max(kept.confidence, extra.confidence)
-        kept.uses = kept.uses + extra.uses
-        self.note("merged", f"{brief_text(extra)} into {brief_text(kept)}", kept, extra)
-        self.removed.append((extra.project, extra.path))
-        self.gone.add(extra.path)
-
-    def supersede(self, older: Memory, newer: Memory) -> None:
-        older.superseded_by = newer.link()
-        newer.supersedes = [*dict.fromkeys((*newer.supersedes, older.link()))]
-        self.note("superseded", f"{brief_text(older)} by {brief_text(newer)}", older, newer)
-        self.gone.add(older.path)
-
-    def unjudged_pairs(self) -> list[tuple[Memory, Memory]]:
-        flagged = [memory for memory in self.memories if memory.conflicts_with]
-        pairs = (
-            p for p in itertools.combinations(flagged, 2) if p[1].link() in p[0].conflicts_with
-        )
-        return [pair for pair in pairs if pair_id(*pair) not in self.verdicts]
-
-    def follow_verdict(self, older: Memory, newer: Memory) -> bool:
-        """Whether an LLM has settled the pair. It never retires a rule or a pinned memory."""
-        entry = self.verdicts.get(pair_id(older, newer), {})
-        is_as_certain = newer.confidence >= min(older.confidence, 0.8)
-        may_go = is_as_certain and newer.said > older.said and not older.stands()
-        if may_go and entry.get("verdict") == "repeats":
-            self.merge(newer, older)
-        elif may_go and entry.get("verdict") == "replaces":
-            self.supersede(older, newer)
-        elif entry.get("verdict") != "compatible":
-            return False
-        elif newer.link() in older.conflicts_with:
-            self.note("settled", f"{brief_text(older)} fits {brief_text(newer)}", older, newer)
-        else:
-            return True
-        for one, other in ((older, newer), (newer, older)):
-            one.conflicts_with = [link for link in one.conflicts_with if link != other.link()]
-        self.changes[-1].detail += f", as judged by {entry['model']}"
-        return True
-
-    def flag_disputes(self) -> None:
-        for pair in self.disputes:
-            unmarked = [(a, b) for a, b in (pair, pair[::-1]) if b.link() not in a.conflicts_with]
-            if unmarked and self.gone.isdisjoint(memory.path for memory in pair):
-                for one, other in unmarked:
-                    one.conflicts_with = [*one.conflicts_with, other.link()]
-                self.note("flagged", " is similar to ".join(map(brief_text, pair)), *pair)
-
-    def settle_disputes(self) -> None:
-        present = {memory.link() for memory in self.memories if memory.path not in self.gone}
-        for memory in self.memories:
-            if memory.link() in present and not present.issuperset(memory.conflicts_with):
-                memory.conflicts_with = [link for link in memory.conflicts_with if link in present]
-                self.note("settled", f"what was similar to {brief_text(memory)} has gone", memory)
-
-    def count_uses(self) -> None:
-        """The log has the true count. A page shows it as of the last consolidation."""
-        used = (m for m in self.memories if m.uses and m.path not in self.gone)
-        behind = [
-            m for m in used if read_page(self.scope, m.path).fields.get("uses") != str(m.uses)
-        ]
-        if behind:
-            self.note("counted", f"the use counts of {counted(len(behind), 'page')}", *behind)
-
-
-def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
-    with exclusively(wiki.store, "consolidation"):
-        wiki.catch_up([*scope.members])
-        report = Consolidation(wiki, scope).plan().carry_out(dry_run)
-    wiki.catch_up([*scope.members])
-    return report
-
-
-def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
-    """Global memories go by time alone, since no session is theirs."""
-    log = MemoryLog(scope.store, scope.members)
-    runs = [e for e in log.entries["revision"] if e["report"]["job"] == "consolidate"]
-    if not settings.auto or not (runs or log.entries["added"]):
-        return False
-    last = (runs[-1] if runs else log.entries["added"][0])["at"]
-    if now_ms() - last < settings.hours * 60 * MINUTE:
-        return False
-    return scope.id == GLOBAL or sessions_since(scope, last if runs else 0) >= settings.sessions
-
-
-def sessions_since(scope: Scope, at: int) -> int:
-    return sum(card["worked"] > at for card in scope.sessions())
-
-
-def forget_sweep(wiki: Wiki, scope: Scope, dry_run: bool) -> tuple[Report, list[str]]:
-    """Archive what has expired or grown cold. Returns the pages' names too."""
-    threshold = read_settings(wiki.store).decay.cold_threshold
-    with exclusively(wiki.store, "consolidation"):
-        sweep = Revision(scope.store, scope.id, "forget-sweep")
-        memories = wiki.memories(scope.members, dead_too=True)
-        standing = {memory.path for memory in memories if memory.stands()}
-        due = {m.path: f"its rank is {m.rank:.2f}" for m in memories if m.rank < threshold}
-        expired = wiki.pages(scope, "expires_at != '' AND expires_at < ?", iso_time(now_ms()))
-        due |= {page["path"]: f"it expired on {page['expires_at'][:10]}" for page in expired}
-        for path in sorted(due.keys() - standing):
-            sweep.archive(find_page(scope, path)[0], path, due[path])
-        report = sweep.carry_out(dry_run or not sweep.removed)
-    wiki.catch_up([*scope.members])
-    return report, [path for _, path in sweep.removed]
-
-
-def is_called(memory: Memory, name: str) -> bool:
-    return name in (memory.id, memory.path, memory.path[:-3]) or text_id(name) == memory.id
-
-
-def memories_matching(memories: list[Memory], words: str) -> list[Memory]:
-    named = [memory for memory in memories if is_called(memory, words)]
-    return named or [m for m in memories if words and words.casefold() in m.text.casefold()]
-
-
-def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
-    """By its id, its page, or words that only it has."""
-    memories = wiki.memories([*scope.members, GLOBAL], dead_too=True)
-    words = wanted.strip()
-    if not (found := memories_matching(memories, words)):
-        raise NotFound(f"no memory in {scope.name} matches that; `memories` lists their ids")
-    if len({memory.id for memory in found}) > 1:
-        ids = ", ".join(memory.id for memory in found[:10])
-        raise AiMemoryError(f"{len(found)} memories match; name one by its id: {ids}")
-    return min(found, key=lambda memory: memory.project == GLOBAL)
-
-
-# --- Vetting: what an earlier release kept or dropped without the user's word ---------------------
-
-
-class Vetting(Revision):
-    """Looks once at each memory and consolidation that this release did not make itself."""
-
-    def __init__(self, index: Index, project: str) -> None:
-        super().__init__(index.store, project, "vetting")
-        self.index = index
-        self.log = MemoryLog(index.store, [project])
-        self.suggestions: list[Suggestion] = []
-
-    def run(self) -> bool:
-        """Returns whether it changed a page."""
-        memories = [memory for memory, _ in ranked_memories(self.index, [self.project])]
-        reports = [r for r in reports_of(self.log) if r.job == "consolidate" and not r.undone]
-        due = {key: m for m in memories if (key := self.key_of(m)) not in self.log.vetted}
-        reports = [report for report in reports if report.id not in self.log.vetted]
-        if not due and not reports:
-            return False
-        for memory in due.values():
-            self.vet_memory(memory)
-        for report in reports:
-            self.vet_report(report, {memory.id: memory for memory in memories})
-        if self.suggestions:  # first, so that no kill leaves a rule untold and unoffered
-            append_to_log(self.store, self.project, MEMORY_LOG, *map(as_sighting, self.suggestions))
-            count = counted(len({suggestion.id for suggestion in self.suggestions}), "suggestion")
-            notice = f"{count} to review, of what was kept or dropped unasked; run `suggestions`"
-            leave_notice(self.store, self.project, notice)
-        self.carry_out(dry_run=not self.changes)
-        vetted = {"kind": "vetted", "of": [*due, *(report.id for report in reports)]}
-        append_to_log(self.store, self.project, MEMORY_LOG, vetted)
-        return bool(self.changes)
-
-    def key_of(self, memory: Memory) -> str:
-        """Each version of a rule that is imported counts as new."""
-        return memory.id + self.imported_as(memory)
-
-    def imported_as(self, memory: Memory) -> str:
-        if not memory.rule or memory.path.startswith(f"{MEMORIES}/"):
-            return ""
-        file = page_file(self.store, self.project, memory.path)
-        return first_text(load_page(self.project, memory.path, str(file)).fields, "imported")
-
-    def suggest(self, memory: Memory, evidence: str, action: Proposal = "rule") -> None:
-        self.suggestions.append(suggestion_of(memory.text, evidence, action, self.project))
-
-    def withhold(self, memory: Memory, why: str) -> None:
-        memory.rule = False
-        memory.withheld = True
-        self.note("withheld", f"{brief_text(memory)}: {why}", memory)
-
-    def vet_memory(self, memory: Memory) -> None:
-        is_as_made = text_id(memory.text) == memory.id
-        is_learned = is_as_made and bool(memory.source_session) and memory.confidence < 1
-        if memory.rule and memory.superseded_by:
-            self.suggest(memory, "consolidation retired this rule without asking you")
-        elif memory.rule and (why := self.why_unasked(memory, is_as_made, is_learned)):
-            self.suggest(memory, why)
-            self.withhold(memory, why)
-        elif is_learned and memory.confidence < 0.7 and not memory.stands():
-            self.withhold(memory, "it was a guess from a coincidence")  # a cure, or a pair of files
-
-    def why_unasked(self, rule: Memory, is_as_made: bool, is_learned: bool) -> str:
-        if is_learned:
-            return (
-                ""
-                if self.was_asked_for(rule)
-                else "it was taken from a prompt that didn't ask for it"
-            )
-        if is_as_made and rule.source_agent and not rule.source_session:
-            return "an agent made this rule"
-        if self.imported_as(rule):
-            return "it came from the Rust ai-memory, where a model may have written it"
-        return (
-            "" if is_as_made or not self.was_written_by_agent(rule) else "an agent wrote this page"
-        )
-
-    def was_asked_for(self, rule: Memory) -> bool:
-        cards = Ledger(self.store, self.project, whole=True).cards.values()
-        sources = (card for card in cards if handoff_id(card) == rule.source_session)
-        turns = (turn for card in sources for turn in split_turns(read_events(self.store, card)))
-        wishes = (
-            wish for turn in turns for text in turn.user_texts() for wish in requests_in(text)
-        )
-        return any(
-            wish.is_sure and rule.text.lower().rstrip(".") in wish.words.lower() for wish in wishes
-        )
-
-    def was_written_by_agent(self, rule: Memory) -> bool:
-        """Of any project, since an agent could write to them all."""
-        logs = (log for p in project_ids(self.store) for log in session_logs(self.store, p))
-        texts = (text for log in logs if b"memory_write_page" in (text := log.read_bytes()))
-        calls = (
-            line for text in texts for line in text.splitlines() if b"memory_write_page" in line
-        )
-        return any(utf8(rule.path.removesuffix(".md")) in call for call in calls)
-
-    def vet_report(self, report: Report, present: dict[str, Memory]) -> None:
-        """Its archive has the pages as they were before."""
-        before = {m.id: m for m in archived_memories(self.store, [self.project], report.id)}
-        for change in report.changes:
-            olds = [before[name] for name in change.ids if name in before]
-            is_kept = any(name in present for name in change.ids)  # or it has been forgotten since
-            if change.kind in ("merged", "superseded", "dated") and is_kept:
-                for old in olds if ", as judged by " not in change.detail or olds[0].rule else ():
-                    self.vet_change(old, present.get(old.id), olds, change.kind)
-
-    def vet_change(self, old: Memory, now: Memory | None, olds: list[Memory], kind: str) -> None:
-        if kind == "merged" and len({exact_words(memory.text) for memory in olds}) == 1:
-            return
-        if kind == "dated" or (kind == "merged" and not now):
-            evidence = "consolidation changed these words without asking you"
-            self.suggest(old, evidence, "rule" if old.rule else "fact")
-        elif now and now.rule and not old.rule:
-            self.suggest(now, why := "consolidation made a rule of this fact")
-            now.rule = False
-            self.note("edited", f"{brief_text(now)} is a fact again: {why}", now)
-
-
-# --- The bridge: Claude Code's and Codex's own memories -------------------------------------------
-
-BRIDGE_START = "<!-- ai-memory:bridge:start -->"
-BRIDGE_END = "<!-- ai-memory:bridge:end -->"
-BRIDGE_BLOCK = lazy_pattern(rf"(?s)\n?{BRIDGE_START}(?:(?!{BRIDGE_START}).)*?{BRIDGE_END}\n?")
-# It loads no more of MEMORY.md than this.
-CLAUDE_LINES = 200
-CLAUDE_BYTES = 25_000
-INDEX_LINE = lazy_pattern(r"\[[^\]]*\]\([^():]*\.md\)")
-CODEX_KNOWLEDGE = lazy_pattern(r"(?i)preference|profile|knowledge|failure|tips")
-CODEX_FOLDER = lazy_pattern(r"(?m)^(?:applies_to: *cwd=|cwd: *)([^;\n]+)")
-
-
-def claude_memory_folder(root: str) -> Path:
-    """Named after the main checkout, in UTF-16 units, with Java's hash where that is long."""
-    installer = INSTALLERS["claude-code"]
-    settings = as_dict(parse_object(read_file(str(installer.path()))))
-    if moved := first_text(settings, "autoMemoryDirectory"):
-        return Path(native_path(os.path.expanduser(moved)))
-    checkout = find_roots(root)[1]
-    path = plain_path(Repository(checkout).main_root if checkout else root)
-    units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
-    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
-    if len(name) > 200:
-        code = functools.reduce(lambda code, unit: (code * 31 + unit) % 2**32, units, 0)
-        number = min(code, 2**32 - code)
-        digits = "0123456789abcdefghijklmnopqrstuvwxyz"
-        places = (digits[number // 36**place % 36] for place in reversed(range(6)))
-        name = f"{name[:200]}-{''.join(places).lstrip('0')}"
-    return Path(native_path(str(installer.path().parent / "projects" / name / "memory")))
-
-
-def notes_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each list item or paragraph of some Markdown, with the heading that it stands under."""
-    heading = ""
-    for piece in re.split(r"(?m)\n[^\S\n]*\n(?!\s)|\n(?=[-*+] |\d+\. |#)|(?<=\n)(?=#)", text):
-        if piece.startswith("#"):
-            heading, _, piece = piece.partition("\n")
-        note = re.sub(r"\A(?:[-*+]|\d+\.) +|(?: ?\[Task \d+\]){1,20}\Z", "", piece.strip())
-        if len(terms_of(note[:300])) > 1:
-            yield heading.strip("# "), note
-
-
-def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
-    """A model wrote it, so it is less certain than the user's words, and never a rule."""
-    text = scrub(text, PAGE_BYTES - FRONT_MATTER_CHARACTERS).strip()
-    known = typing.cast(MemoryType, kind) if kind in typing.get_args(MemoryType) else None
-    memory = stated_memory(text, False, known)
-    memory.confidence = 0.7
-    memory.date = page.date
-    memory.source_agent = agent
-    memory.source_words = f"imported from {page.path}"
-    return memory
-
-
-def claude_memories(folder: Path) -> Iterator[Memory]:
-    for name, entry in sorted(page_files(str(folder)), key=lambda found: found[0]):
-        page = load_page("", name, entry.path)
-        if name.lower() == "memory.md":
-            notes = (note for _, note in notes_in(BRIDGE_BLOCK.sub("\n", page.body)))
-            own = (note for note in notes if not INDEX_LINE.match(note))
-            yield from (foreign_memory(page, "claude-code", note) for note in own)
-        elif text := page.body.strip() or first_text(page.fields, "description"):
-            about = as_dict(page.fields.get("metadata")) | page.fields
-            memory = foreign_memory(page, "claude-code", text, first_text(about, "type").lower())
-            memory.topic = digest(f"claude-code {name}", 6)  # a later version replaces this one
-            yield memory
-
-
-def codex_memories(scope: Scope) -> Iterator[Memory]:
-    """Codex keeps all projects together. Only what it filed under this one, or none, is taken."""
-    for name in ("memory_summary.md", "MEMORY.md", "raw_memories.md"):
-        file = native_path(os.path.join(CODEX.folder(), "memories", name))
-        if not os.path.isfile(file):
-            continue
-        page = load_page("", name, file)
-        for group in re.split(r"(?mi)^(?=# Task Group|## Thread)", page.body):
-            if is_about_project(group, scope):
-                yield from memories_in_group(page, group)
-
-
-def is_about_project(group: str, scope: Scope) -> bool:
-    if not (named := CODEX_FOLDER.search(group)):
-        return True
-    folders = re.split(r", | and (?:cwd=)?", named[1])
-    return any(Project(scope.store, folder.strip(" `")).id == scope.id for folder in folders)
-
-
-def memories_in_group(page: Page, group: str) -> Iterator[Memory]:
-    for heading, note in notes_in(group.partition("## What's in Memory")[0]):
-        if CODEX_KNOWLEDGE.search(heading) or not re.search("(?m)^## ", group):
-            yield foreign_memory(page, "codex", note, "user" if "User" in heading else "")
-
-
-class ClaudeMemoryFile(SettingsFile):
-    language = "text"
-
-    def parse(self) -> Json:
-        text = self.text.replace("\r\n", "\n")
-        if text.count(BRIDGE_START) != len(BRIDGE_BLOCK.findall(text)):
-            raise ValueError(f"it has {BRIDGE_START} without {BRIDGE_END}")
-        return {"text": text}
-
-    def new_text(self) -> str:
-        return self.with_its_newlines(self.settings["text"])
-
-    def show(self, memories: list[Memory]) -> int:
-        """Our block goes last, so that it never pushes a line of theirs past the limits."""
-        own = BRIDGE_BLOCK.sub("", self.before["text"])
-        if own and not own.endswith("\n"):
-            own += "\n"
-        lines = [f"- {as_inert(one_line(memory.text, 200))}" for memory in memories[:CLAUDE_LINES]]
-        while lines:
-            more = f"{len(memories) - len(lines)} more: `ai-memory memories` lists them."
-            more = more if len(lines) < len(memories) else "Edit these with `ai-memory`, not here."
-            block = "\n".join(("", BRIDGE_START, "## From ai-memory", *lines, more, BRIDGE_END, ""))
-            self.settings["text"] = text = own + block
-            if text.count("\n") <= CLAUDE_LINES and len(utf8(self.new_text())) <= CLAUDE_BYTES:
-                return len(lines)
-            lines.pop()
-        self.settings["text"] = BRIDGE_BLOCK.sub("", self.before["text"])
-        return 0
-
-
-class Bridge:
-    def __init__(self, wiki: Wiki, scope: Scope) -> None:
-        if not scope.checkout.root:
-            raise AiMemoryError("the bridge works on this folder's project; run it there")
-        self.wiki = wiki
-        self.scope = scope
-        self.store = scope.store
-        self.folder = claude_memory_folder(scope.checkout.root)
-
-    def shared(self) -> list[Memory]:
-        """All but what Claude Code has from itself."""
-        memories = self.wiki.memories([*self.scope.members, GLOBAL])
-        imported = (m for m in memories if m.source_words.startswith("imported from "))
-        theirs = {memory.id for memory in imported if memory.source_agent == "claude-code"}
-        return [memory for memory in memories if memory.id not in theirs]
-
-    def their_memories(self) -> dict[str, Memory]:
-        """By their texts' ids, without what was purged here."""
-        erasures = Erasures(self.store)
-        ours = (marker for marker in erasures.markers if marker["sum"] == digest(self.scope.id))
-        purged = {name for marker in ours for name in marker.get("memories", ())}
-        found = [*claude_memories(self.folder), *codex_memories(self.scope)]
-        since = iso_time(erasures.purged_at(self.scope.id))
-        allowed = (m for m in found if erasures.removed_from(m.text) == m.text and m.date > since)
-        return {text_id(m.text): m for m in allowed if text_id(m.text) not in purged}
-
-    def new_memories(self) -> list[Memory]:
-        """Nothing that we have or once had, even where an agent has copied it out of our block."""
-        known = MemoryLog(self.store, [*self.scope.members, GLOBAL]).added
-        known |= {text_id(as_inert(one_line(memory.text, 200))) for memory in self.shared()}
-        versions = {m.topic: m.id for m in self.wiki.memories(self.scope.members) if m.topic}
-        # A topic file may go back to what it once said.
-        theirs = self.their_memories().items()
-        return [m for n, m in theirs if n not in known or versions.get(m.topic, n) != n]
-
-    def take_in(self, dry_run: bool) -> list[Memory]:
-        if not may_capture(self.scope.checkout):
-            raise AiMemoryError(f"capture is off in {self.scope.name}, so nothing was imported")
-        new_memories = self.new_memories()
-        if dry_run:
-            return new_memories
-        earlier = {m.topic: m for m in self.wiki.memories(self.scope.members) if m.topic}
-        replaced = Revision(self.scope.store, self.scope.id, "bridge")
-        for memory in new_memories:
-            name_project(self.scope)
-            add_memory(self.store, self.scope.id, memory, False, parse_time(memory.date))
-            if (old := earlier.get(memory.topic)) and not old.stands():
-                replaced.archive(old.project, old.path, "Claude Code has rewritten it")
-        replaced.carry_out(dry_run=not replaced.removed)
-        self.wiki.catch_up([self.scope.id])
-        return new_memories
-
-    def give_out(self, apply: bool) -> tuple[ClaudeMemoryFile, int]:
-        """Their file is backed up once, when our block first enters it."""
-        file = ClaudeMemoryFile(self.folder / "MEMORY.md")
-        shown = file.show(self.shared())
-        if apply and file.is_changed():
-            file.save(backs_up=BRIDGE_START not in file.text)
-        return file, shown
-
-
-def renew_our_block(wiki: Wiki, scope: Scope) -> None:
-    """After a purge. Claude Code's file is touched only if the user has had us write there."""
-    if scope.checkout.root:
-        bridge = Bridge(wiki, scope)
-        if BRIDGE_START.encode() in read_file(str(bridge.folder / "MEMORY.md")):
-            bridge.give_out(apply=True)
-
-
-def run_bridges(wiki: Wiki, scope: Scope) -> None:
-    """For a project that had a hook just now, in a checkout that is on this machine."""
-    cards = Ledger(wiki.store, scope.id).cards.values()
-    for place in {card["place"] for card in cards if now_ms() - card["seen"] < PAGE_INTERVAL}:
-        here = find_scope(wiki.store, cwd=place) if os.path.isdir(place) else None
-        if here and here.id == scope.id and may_capture(here.checkout):
-            bridge = Bridge(wiki, here)
-            bridge.take_in(dry_run=False)
-            bridge.give_out(apply=INSTALLERS["claude-code"].is_present())
-
-
 # ==================================================================================================
-# Part 10. Providers
+# Part 11. Providers
 #
 # An optional Llm and Embedder. They are sent only redacted text, never from a hook, and whatever
 # they fail at, the result without them stands.
@@ -16316,10 +14535,6 @@ class Provider:
             raise AiMemoryError("the text at hand may have been purged; a later run reads it again")
 
 
-def first_dict(value: object) -> Json:
-    return next(iter(as_dicts(value)), {})
-
-
 def was_cut_to_context(tokens: object, text: str) -> bool:
     """Ollama silently keeps the last 4,096 tokens, and no text has 5 characters to a token."""
     return isinstance(tokens, int) and 4080 <= tokens <= 4096 and len(text) > 5 * tokens
@@ -16454,6 +14669,2236 @@ def provider_status(store: Store, kind: type[Provider]) -> ProviderStatus:
     facts = [f"{provider.label} at {provider.url}", f"{counted(record['calls'], 'call')} today"]
     facts += filter(None, (provider.why_paused(), record.get("error")))
     return ProviderStatus("failing" if record.get("error") else "on", "; ".join(facts))
+
+
+# ==================================================================================================
+# Part 12. The index
+#
+# The Index is derived, and deleting it loses nothing. A Feed brings sessions into it straight from
+# the journal, and Wiki is what every front end reads through. A read only indexes what is new.
+# Upkeep also learns, and writes the session pages, the front page and the recall index.
+# ==================================================================================================
+
+# --- The index: SQLite FTS5 over the pages' passages. Deleting it loses nothing -------------------
+
+INDEX_VERSION = 6
+INDEX_DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
+PAGES_WATCHED = 50  # of sessions, by a read. An edit to an older one waits for `maintain`
+PASSAGE_CHARACTERS = 240
+PAGES_PER_COMMIT = 200
+PASSAGE_BITS = 13  # a passage's id is its page's id, then its number on the page
+LINE_PIECE = lazy_pattern(r".{1,400}(?:[.!?] |[。！？]|\Z)|.{1,400} |.{1,400}")
+TURN_LINE = lazy_pattern(rf"(?m)^{TURN_HEADING}(\d{{1,6}})$")
+
+IN_PROJECTS = "project IN (SELECT value FROM json_each(?))"
+INDEX_SCHEMA = """
+CREATE TABLE pages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, file TEXT, path TEXT, key TEXT, stamp TEXT,
+    title TEXT, date TEXT, about TEXT, pinned INT, expires_at TEXT, session TEXT, revision TEXT,
+    problem TEXT, superseded INT, memory BLOB, UNIQUE (project, file));
+CREATE INDEX pages_by_key ON pages (key);
+CREATE INDEX pages_by_day ON pages (project, about);
+CREATE TABLE sizes (project TEXT PRIMARY KEY, pages INT, passages INT) WITHOUT ROWID;
+CREATE TABLE texts (page INTEGER PRIMARY KEY, terms BLOB, passages BLOB);
+CREATE TABLE links (page INT, target TEXT, key TEXT, PRIMARY KEY (page, target)) WITHOUT ROWID;
+CREATE INDEX links_by_key ON links (key);
+CREATE TABLE vectors (page INT, chunk INT, space TEXT, digest TEXT, signs BLOB, vector BLOB);
+CREATE INDEX vectors_by_page ON vectors (page, space, signs);
+CREATE INDEX vectors_by_digest ON vectors (digest);
+CREATE INDEX pages_by_session ON pages (project, session, path);
+CREATE INDEX memories ON pages (project) WHERE memory NOT NULL;
+CREATE TABLE progress (
+    project TEXT PRIMARY KEY, folder TEXT, fed TEXT, unsettled TEXT, ledger TEXT, tended TEXT);
+CREATE TABLE sessions (
+    session TEXT PRIMARY KEY, project TEXT, name TEXT, agent TEXT, began INT, worked INT, ended INT,
+    status TEXT, title TEXT, source TEXT, revision TEXT, is_due INT);
+CREATE INDEX sessions_by_name ON sessions (name);
+CREATE INDEX sessions_due ON sessions (project) WHERE is_due;
+CREATE TABLE cards (session TEXT PRIMARY KEY, card TEXT);
+CREATE TABLE turns (
+    session TEXT, turn INT, project TEXT, at INT, agent TEXT, branch TEXT, asked TEXT, said TEXT,
+    ending TEXT, commits TEXT, has_edits INT, PRIMARY KEY (session, turn));
+CREATE INDEX turns_by_time ON turns (project, at);
+CREATE TABLE changes (session TEXT, turn INT, path TEXT, said TEXT, committed TEXT, is_sure INT);
+CREATE INDEX changes_by_path ON changes (path);
+CREATE INDEX changes_by_turn ON changes (session, turn);
+CREATE VIRTUAL TABLE passages USING fts5(
+    terms, content='', detail=none, columnsize=0, tokenize=ascii);
+"""
+
+
+def passages_of(body: str) -> list[str]:
+    """A text in runs of whole lines, or of sentences where a line is long.
+
+    A session's summary changes with every turn. It goes last, so that the turns keep their places.
+    """
+    summary, is_session, turns = body.partition(f"\n{CONVERSATION_HEADING}\n\n{TURN_HEADING}")
+    body = f"{TURN_HEADING}{turns}{TURN_HEADING}0\n{summary}" if is_session else body
+    passages = [""]
+    for line in HANDED_OVER.sub("", body).splitlines():
+        pieces = LINE_PIECE.findall(line) if len(line) > 2 * PASSAGE_CHARACTERS else [line]
+        for piece in pieces:
+            is_break = piece.startswith(TURN_HEADING) and passages[-1]
+            if len(passages[-1]) >= PASSAGE_CHARACTERS or is_break:
+                passages.append("")
+            passages[-1] += piece + "\n"
+    return passages[: (1 << PASSAGE_BITS) - 1]
+
+
+def project_term(project: str) -> str:
+    return "0project" + digest(project, 5)
+
+
+def day_of(page: Page) -> str:
+    """The day that a page is about: one that it opens with, as minutes do, or else its date."""
+    named = () if "session_id" in page.fields else dates_in(f"{page.title}\n{page.body[:120]}")
+    return next((f"{y:04}-{m:02}-{d:02}" for y, m, d in named if y and m and d), page.date[:10])
+
+
+def own_properties(page: Page) -> list[str]:
+    """The values that a person gave it, such as its aliases, without our own bookkeeping."""
+    ours = {*Memory.__struct_fields__, "kind", "agent", "session_id", "revision", "seal", "branch"}
+    values = (text_of(value) for key, value in page.fields.items() if key not in ours)
+    has_anchors = re.search(r"[\s\[,]\*\w", page.matter)  # through which a value can be vast
+    return page.tags if has_anchors else [*values]
+
+
+def session_shown_by(page: Page) -> tuple[str, str]:
+    """Its id and revision. One that a power cut left blank has no revision, so it is due again."""
+    session = first_text(page.fields, "session_id")
+    named = re.fullmatch(r"sessions/\d{4}-.*-([0-9a-f]{8})\.md", page.path)
+    if named and (not page.body.strip("\0") or page.body.endswith("\0\0\0")):
+        return session or named[1], ""
+    return session, first_text(page.fields, "revision")
+
+
+class Index:
+    """One connection. It has a rollback journal, because WAL breaks on exFAT."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.file = store.path("local", "index.sqlite")
+        os.close(open_private(self.file, os.O_RDONLY))
+        self.db = self.connect()
+
+    def connect(self) -> sqlite3.Connection:
+        # SQLite takes the extended-length prefix for a network path, so it gets it only if need be.
+        plain = plain_path(self.file)
+        db = sqlite3.connect(plain if len(plain) < 240 else self.file, timeout=60)
+        db.row_factory = sqlite3.Row
+        db.execute("PRAGMA cache_spill = OFF")  # or a long change would shut readers out
+        return db
+
+    def is_ready(self) -> bool:
+        return bool(self.db.execute("PRAGMA user_version").fetchone()[0] == INDEX_VERSION)
+
+    def clear(self) -> None:
+        """Start again in the same file, which other processes may have open."""
+        self.db.close()
+        os.truncate(self.file, 0)
+        self.db = self.connect()
+        self.db.executescript(f"BEGIN; {INDEX_SCHEMA} COMMIT;")
+
+    def rebuild(self, projects: list[str]) -> None:
+        """It is marked ready only once it has the pages, or it would pass for a small wiki."""
+        self.clear()
+        for project in projects:
+            self.update(project, is_thorough=True)
+        self.db.commit()
+        self.db.execute(f"PRAGMA user_version = {INDEX_VERSION}")
+
+    def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        return self.db.execute(query, values).fetchall()
+
+    def differences(self, project: str, is_thorough: bool) -> tuple[list[int], list[Any]]:
+        """The ids of the pages that were edited or removed, and the stamps and files to read.
+
+        Unless it is thorough or their folder has changed, only the newest session pages are seen.
+        """
+        root = self.store.path("pages", project)
+        query = "SELECT file, stamp, id FROM pages WHERE project = ? AND stamp != ''"
+        if is_thorough or self.progress(project, "folder") != self.folder_stamp(project):
+            known = self.rows(query, project)
+            files = [(file, entry.stat) for file, entry in page_files(root)]
+        else:
+            inside = f"{query} AND file > '{SESSIONS}/' AND file < '{SESSIONS}0'"
+            known = self.rows(f"{inside} ORDER BY file DESC LIMIT {PAGES_WATCHED}", project)
+            paths = {file: os.path.join(root, *file.split("/")) for file, _, _ in known}
+            files = [(file, functools.partial(os.stat, path)) for file, path in paths.items()]
+            files += [(file, entry.stat) for file, entry in page_files(root, without=SESSIONS)]
+            for outside in (f"file < '{SESSIONS}/'", f"file >= '{SESSIONS}0'"):
+                known += self.rows(f"{query} AND {outside}", project)
+        outdated = {(file, stamp): page for file, stamp, page in known}
+        changed = []
+        for file, stat in files:
+            try:
+                stamp = file_stamp(stat())
+            except FileNotFoundError:
+                continue
+            if not outdated.pop((file, stamp), 0) and file != FRONT_PAGE:
+                changed.append((stamp, file))
+        return [*outdated.values()], changed
+
+    def folder_stamp(self, project: str) -> str:
+        folder = self.store.path("pages", project, SESSIONS)
+        return file_stamp(os.stat(folder)) if os.path.isdir(folder) else ""
+
+    def progress(self, project: str, column: str) -> str:
+        return str(self.value(f"SELECT {column} FROM progress WHERE project = ?", project) or "")
+
+    def note_progress(self, project: str, **columns: str) -> None:
+        self.rows("INSERT OR IGNORE INTO progress (project) VALUES (?)", project)
+        changes = ", ".join(f"{column} = ?" for column in columns)
+        self.rows(f"UPDATE progress SET {changes} WHERE project = ?", *columns.values(), project)
+
+    def update(self, project: str, is_thorough: bool = False) -> bool:
+        """Take in the pages that were added, edited or removed. Returns whether there were any."""
+        folder = self.folder_stamp(project)
+        outdated, changed = self.differences(project, is_thorough)
+        for page in outdated:
+            self.remove(project, page)
+        for done, (stamp, file) in enumerate(sorted(changed), 1):
+            path = self.store.path("pages", project, *file.split("/"))
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                self.put(load_page(project, unquote(file), path), file, stamp)
+            if done % PAGES_PER_COMMIT == 0:
+                self.db.commit()
+        if folder != self.progress(project, "folder"):
+            self.note_progress(project, folder=folder)
+        return bool(outdated or changed)
+
+    def value(self, query: str, *values: object) -> Any:
+        """The first column of the first row, or None."""
+        row = self.db.execute(query, values).fetchone()
+        return row[0] if row else None
+
+    def put(self, page: Page, file: str, stamp: str) -> None:
+        """Add a page, or change those of its passages that differ. `stamp` is "" without a file."""
+        number = self.value(
+            "SELECT id FROM pages WHERE project = ? AND file = ?", page.project, file
+        )
+        old = self.unpacked(number, "terms") if number else []
+        known = dict(zip(self.unpacked(number, "passages"), old, strict=True)) if number else {}
+        heading = " ".join((page.title, page.path.removesuffix(".md"), *own_properties(page)))
+        passages = [heading.replace("\0", ""), *passages_of(without_blocks(page.body))]
+        mark = project_term(page.project)
+        terms = [
+            known.get(text) or " ".join((mark, *terms_in(TURN_LINE.sub("", text)), ""))
+            for text in passages
+        ]
+        is_blank = not page.body.strip() and page.path.startswith(f"{MEMORIES}/")
+        problem = page.problem or ("it is empty" if is_blank else "")
+        about = (page.title, page.date, day_of(page), page.pinned, page.expires_at)
+        place = (number, page.project, file, page.path, link_key(page.path), stamp)
+        memory = memory_of(page)
+        is_retired = bool(memory and (memory.superseded_by or memory.withheld))
+        kept = (problem, is_retired, memory and msgspec.msgpack.encode(memory))
+        row = (*place, *about, *session_shown_by(page), *kept)
+        insert = f"INSERT OR REPLACE INTO pages VALUES (?{', ?' * (len(row) - 1)})"
+        number = self.db.execute(insert, row).lastrowid or 0
+        # Scoring reads the terms, and a table that keeps no content needs them to forget a passage.
+        packed = (zlib.compress(utf8("\0".join(texts)), 1) for texts in (terms, passages))
+        self.rows("INSERT OR REPLACE INTO texts VALUES (?, ?, ?)", number, *packed)
+        self.change_passages(page.project, number, old, terms)
+        self.rows("DELETE FROM links WHERE page = ?", number)
+        links = ((number, target, link_key(target)) for target in links_of(page))
+        self.db.executemany("INSERT INTO links VALUES (?, ?, ?)", links)
+
+    def unpacked(self, page: int, column: typing.Literal["terms", "passages"]) -> list[str]:
+        """One for each of a page's passages. The first is its title, path and tags."""
+        try:
+            packed = self.value(f"SELECT {column} FROM texts WHERE page = ?", page)
+            return zlib.decompress(packed).decode().split("\0")
+        except (TypeError, zlib.error) as error:  # damage that SQLite doesn't notice
+            raise sqlite3.DatabaseError("a page's text is damaged") from error
+
+    def remove(self, project: str, page: int) -> None:
+        self.change_passages(project, page, self.unpacked(page, "terms"), [])
+        for table, column in (("pages", "id"), ("texts", "page"), ("links", "page")):
+            self.rows(f"DELETE FROM {table} WHERE {column} = ?", page)
+
+    def change_passages(self, project: str, page: int, old: list[str], new: list[str]) -> None:
+        before, after = ({*enumerate(terms, page << PASSAGE_BITS)} for terms in (old, new))
+        forget = "INSERT INTO passages (passages, rowid, terms) VALUES ('delete', ?, ?)"
+        self.db.executemany(forget, sorted(before - after))
+        self.db.executemany(
+            "INSERT INTO passages (rowid, terms) VALUES (?, ?)", sorted(after - before)
+        )
+        count = (
+            "INSERT INTO sizes VALUES (?, ?, ?) ON CONFLICT (project) DO UPDATE"
+            " SET pages = pages + excluded.pages, passages = passages + excluded.passages"
+        )
+        self.rows(count, project, bool(new) - bool(old), len(new) - len(old))
+
+    def pages(
+        self, projects: Iterable[str], condition: str = "1", *values: object
+    ) -> list[sqlite3.Row]:
+        query = f"SELECT * FROM pages WHERE {IN_PROJECTS} AND {condition}"
+        return self.rows(query, json.dumps([*projects]), *values)
+
+
+# --- History: each turn in the index, with the files that it changed ------------------------------
+
+TURNS_COUNTED = 2000  # the latest, for the files most worked on
+DAYS_LOGGED = 7
+COMMITS_COMPARED = 1000
+WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
+NUMBER_WORDS = dict(zip("a one two three four five six".split(), (1, *range(1, 7)), strict=True))
+UNIT_DAYS = {"d": 1, "w": 7, "m": 30}
+# "yesterday", "last week", "the past 3 days", "two weeks ago", "on Monday", "先週"
+PERIOD = lazy_pattern(
+    r"(?i)(?:\b(?:(?:in|during|from|over|on) )?(?:the )?"
+    rf"(?:(?P<named>today|yesterday|(?:last|this) (?:week|month))"
+    rf"|(?:last|on) (?P<weekday>{'|'.join(WEEKDAYS)})"
+    rf"|(?:(?:last|past) )?(?P<count>\d{{1,3}}|{'|'.join(NUMBER_WORDS)}) (?P<unit>day|week|month)s?"
+    r"(?P<ago> ago)?)\b(?!['’])|(?P<unspaced>[今昨][日天]|[今先][週月]|[本上]周))"
+)
+LEAD_IN = lazy_pattern(
+    r"\A(?:(?:#+ .{0,24}|.{0,90}(?:summary|[Ss]ummarize|what).{0,40}[:：])\n+(?=\S))+"
+)
+UNSPACED_PERIODS = {"今": "this ", "本": "this ", "先": "last ", "上": "last "}
+
+
+class Filters(msgspec.Struct, kw_only=True):
+    """Which turns count. Times are in milliseconds, and `until` is the first that doesn't."""
+
+    since: int = 0
+    until: int = 0
+    file: str = ""
+    branch: str = ""
+    agent: str = ""
+
+    def condition(self) -> tuple[str, list[object]]:
+        """On a row of `turns`."""
+        tests: dict[str, list[Any]] = {
+            "at >= ?": [self.since],
+            "at < ?": [self.until],
+            "branch = ?": [self.branch],
+            "agent = ?": [self.agent and agent_named(self.agent).name],
+            f"(session, turn) IN (SELECT session, turn FROM changes WHERE {AT_OR_NAMED})": (
+                path_values(self.file)
+            ),
+        }
+        given = {test: values for test, values in tests.items() if values[0]}
+        return " AND ".join(given) or "1", [value for values in given.values() for value in values]
+
+
+AT_OR_BELOW = "(path = ? OR (path > ? AND path < ?))"
+AT_OR_NAMED = f"({AT_OR_BELOW} OR instr('/' || path || '/', ?))"
+
+
+def path_values(path: str) -> list[str]:
+    """For AT_OR_NAMED. "0" is the character after "/"."""
+    return [path, f"{path}/", f"{path}0", f"/{path}/"]
+
+
+def start_of(day: datetime.date) -> int:
+    """In this machine's time zone, as people mean a day."""
+    return int(datetime.datetime.combine(day, datetime.time()).timestamp() * 1000)
+
+
+def local_time(at: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at // 1000))
+
+
+def named_days(name: str, today: datetime.date) -> tuple[datetime.date, datetime.date]:
+    if name in ("today", "yesterday"):
+        day = today - datetime.timedelta(1 if name == "yesterday" else 0)
+        return day, day
+    first = today.replace(day=1) if "month" in name else today - datetime.timedelta(today.weekday())
+    if name.startswith("this"):
+        return first, today
+    last = first - datetime.timedelta(1)
+    return last.replace(day=1) if "month" in name else last - datetime.timedelta(6), last
+
+
+def days_of(found: Match[str]) -> tuple[datetime.date, datetime.date]:
+    """The first and the last day of a PERIOD."""
+    today = datetime.date.today()
+    if word := found["unspaced"]:
+        unit = "month" if word[1] == "月" else "week"
+        name = "today" if word[0] == "今" else "yesterday"
+        return named_days(name if word[1] in "日天" else UNSPACED_PERIODS[word[0]] + unit, today)
+    if found["named"]:
+        return named_days(found["named"].lower(), today)
+    if found["weekday"]:
+        back = (today.weekday() - WEEKDAYS.index(found["weekday"].lower())) % 7 or 7
+        return today - datetime.timedelta(back), today - datetime.timedelta(back)
+    unit_days = UNIT_DAYS[found["unit"][0].lower()]
+    count = int(NUMBER_WORDS.get(found["count"].lower(), found["count"]))
+    day = today - datetime.timedelta(count * unit_days)
+    margin = datetime.timedelta(unit_days // 2)
+    return (day - margin, day + margin) if found["ago"] else (day, today)
+
+
+def period_meant(when: str) -> tuple[int, int]:
+    """From the start of a date or a period, until the end of it."""
+    text = re.sub(r"(?i)\A(\d{1,3})([dwm])\Z", r"\1 \2", when.strip().lower())
+    text = {"d": f"{text}ay", "w": f"{text}eek", "m": f"{text}onth"}.get(
+        text.rpartition(" ")[2], text
+    )
+    if found := PERIOD.fullmatch(f"on {text}" if text in WEEKDAYS else text):
+        first, last = days_of(found)
+    elif moment := moment_in(when.strip()):
+        if not 1971 <= moment.year < 2999:  # which not every system can place in time
+            moment = datetime.datetime(1971 if moment.year < 1971 else 2999, 1, 1)
+        if len(when.strip()) > len("2027-01-31"):
+            return int(moment.timestamp() * 1000), int(moment.timestamp() * 1000) + 1000
+        first = last = moment.date()
+    else:
+        raise AiMemoryError(
+            f"{when!r} is no date; use 2027-01-31, yesterday, monday, 3d or last week"
+        )
+    return start_of(first), start_of(last + datetime.timedelta(1))
+
+
+def period_in(query: str) -> Match[str] | None:
+    """A bare "3 days" may be a timeout. Beside a date, "last week" is the week before that."""
+    if any(day for _, _, day in dates_in(query)):
+        return None
+    for found in PERIOD.finditer(query):
+        if not found["count"] or {"last", "past", "ago"} & {*found[0].lower().split()}:
+            return found
+    return None
+
+
+def asked_in(turns: list[Turn], number: int) -> str:
+    """A bare "yes" stands after the last request that said more."""
+    prompt = turns[number].prompt
+    earlier = (t.prompt for t in reversed(turns[:number]) if size_of(t.prompt) > BARE_REQUEST)
+    lead_up = next(earlier, "") if size_of(prompt) <= BARE_REQUEST else ""
+    asked = f"{gist(lead_up, FEW_LINES)} [then] {prompt}" if lead_up else gist(prompt, FEW_LINES)
+    return " ".join(asked.split())
+
+
+def substance_of(reply: str, size: int) -> str:
+    """On one line, without "Done. Here is a summary:" and the headings that open it."""
+    prose = re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply  # a table is no use on one line
+    rest = LEAD_IN.sub("", without_file_links(prose).strip())
+    return " ".join(gist(rest, size).split())
+
+
+def said_of_file(reply: str, path: str) -> str:
+    """The line of a reply that names a file, with the next if it is only a heading."""
+    name = posixpath.basename(path)
+    lines = [line for line in str(LAYOUT.sub("", reply)).splitlines() if line.strip()]
+    for line, following in itertools.pairwise([*lines, ""]):
+        if name in line:
+            is_heading = len(line.replace(path, "").replace(name, "")) < 30 or line[-1] in ":："
+            return one_line(f"{line} {following}" if is_heading else line, FEW_LINES).lstrip("- ")
+    return ""
+
+
+class SessionHistory:
+    """One session as the rows of `turns` and `changes`."""
+
+    def __init__(self, card: Card, turns: list[Turn]) -> None:
+        self.card = card
+        self.id = handoff_id(card)
+        self.turns = turns
+        self.git = GitHistory([])
+        self.rows: list[tuple[object, ...]] = []
+        self.changes: list[list[Any]] = []
+        self.uncommitted: list[list[Any]] = []
+        for number in range(len(turns)):
+            self.add_turn(number)
+
+    def add_turn(self, number: int) -> None:
+        turn = self.turns[number]
+        branch, commits = self.read_events(number)
+        asked = asked_in(self.turns, number)
+        said = substance_of(turn.last_words(), FEW_LINES)
+        at = turn.at or self.card["began"]
+        has_edits = not all(map(os.path.isabs, changed_files(turn.steps())))
+        place = (self.id, number + 1, self.card["project"], at, self.card["agent"], branch)
+        self.rows.append((*place, asked, said, ending_words(turn), json.dumps(commits), has_edits))
+
+    def read_events(self, number: int) -> tuple[str, list[str]]:
+        """Returns the branch that its work was on, and its commits."""
+        branch = self.git.branch
+        commits: list[str] = []
+        for event in self.turns[number].events:
+            known = len(self.git.commits)
+            self.git.add(0, event)
+            if event["kind"] in WORK_KINDS or not branch:
+                branch = self.git.branch
+            self.add_changes(number, event)
+            for subject, sha in [*self.git.commits.items()][known:]:
+                commits.append(f"{sha} {subject}".strip())
+                for change in self.uncommitted:
+                    change[4] = commits[-1]
+                self.uncommitted = []
+        return branch, commits
+
+    def add_changes(self, number: int, event: Event) -> None:
+        """What only git told of was changed in this session, but perhaps in an earlier turn."""
+        if event["kind"] not in ("edit", "command") or event.get("ok") is False:
+            return
+        is_sure = not event.get("git")
+        paths = event["paths"] if event["kind"] == "edit" else files_written_by(event["text"])
+        for path in paths:
+            known = (change for change in self.changes if change[2] == path)
+            if not any(change[1] == number + 1 or not is_sure for change in known):
+                said = said_of_file(without_file_links(self.turns[number].answer), path)
+                self.changes.append([self.id, number + 1, path, said, "", is_sure])
+                self.uncommitted.append(self.changes[-1])
+
+    def save(self, index: Index) -> None:
+        for table in ("turns", "changes"):
+            index.rows(f"DELETE FROM {table} WHERE session = ?", self.id)
+        index.db.executemany(f"INSERT INTO turns VALUES (?{', ?' * 10})", self.rows)
+        index.db.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", self.changes)
+
+
+class FileChange(msgspec.Struct):
+    date: str
+    agent: str
+    session: str
+    turn: int
+    files: list[str]
+    asked: str
+    said: str
+    branch: str
+    commit: str  # its hash and subject
+    is_sure: bool  # or else a command made it, in this turn or an earlier one of the session
+
+
+def file_changes(index: Index, projects: list[str], path: str) -> list[FileChange]:
+    """Newest first. A name that is no path from the project's root may be the end of one."""
+    query = (
+        "SELECT turns.*, path, changes.said AS of_file, committed, is_sure"
+        f" FROM changes JOIN turns USING (session, turn) WHERE +{IN_PROJECTS} AND {{}}"
+        " ORDER BY at DESC, turn DESC"
+    )
+    members = json.dumps(projects)
+    values = path_values(path)
+    rows = index.rows(
+        query.format(AT_OR_BELOW if path else "1"), members, *values[: 3 if path else 0]
+    )
+    rows = rows or index.rows(query.format(AT_OR_NAMED), members, *values)
+    return [
+        FileChange(
+            date=iso_time(own[0]["at"]),
+            files=[row["path"] for row in own],
+            said=(own[0]["of_file"] if len(own) == 1 else "") or own[0]["said"],
+            commit=own[0]["committed"],
+            is_sure=any(row["is_sure"] for row in own),
+            **{name: own[0][name] for name in ("agent", "session", "turn", "asked", "branch")},
+        )
+        for own in grouped(rows, lambda row: (row["session"], row["turn"])).values()
+    ]
+
+
+def git_output(root: str, *words: str) -> str | None:
+    """None if there is no git or no repository, or it failed."""
+    if not (git := find_program("git")) or not os.path.isdir(root):
+        return None
+    options = ["--no-optional-locks", "--literal-pathspecs", "-c", "core.quotePath=false"]
+    child = Child([git, *options, "-C", plain_path(root), *words])
+    return child.output(time.monotonic() + PATIENT_SECONDS)
+
+
+def commits_of(root: str, path: str, start: str = "HEAD") -> list[tuple[int, str, list[str]]]:
+    """Newest first: when each was written, its hash and subject, and its files below the path."""
+    form = ["--format=%x00%at %h %s", "--name-only", "--relative", "--no-show-signature"]
+    printed = git_output(root, "log", *form, f"-n{COMMITS_COMPARED}", start, "--", path or ".")
+    commits = []
+    for entry in (printed or "").split("\0")[1:]:
+        heading, *files = entry.split("\n")
+        seconds, _, commit = heading.partition(" ")
+        commits.append((int(seconds) * 1000 + 999, scrub(commit, 300), files))
+    return commits
+
+
+def with_commits(changes: list[FileChange], root: str, path: str) -> list[FileChange]:
+    """People often commit by hand, so git knows more than the sessions do."""
+    commits = commits_of(root, path)[::-1] if changes else []
+    for change in changes:
+        at = parse_time(change.date)
+        later = (c for written, c, files in commits if written >= at and {*files} & {*change.files})
+        change.commit = change.commit or next(later, "")
+    return changes
+
+
+def blamed_period(root: str, path: str, line: int) -> tuple[str, int, float]:
+    """A line's file as it was then called, and the times between which the line was written."""
+    printed = git_output(root, "blame", "--porcelain", f"-L{line},{line}", "--", path)
+    if printed is None:
+        if (
+            os.path.isfile(os.path.join(root, path))
+            and git_output(root, "ls-files", "--", path) == ""
+        ):
+            return path, 0, FOREVER  # git doesn't track it yet
+        raise AiMemoryError(
+            f"git can't blame line {line} of {path}; check both, or leave the line out"
+        )
+    commit = printed.partition(" ")[0]
+    if not commit.strip("0"):  # it isn't committed
+        return path, max((at for at, _, _ in commits_of(root, path)[:1]), default=0), FOREVER
+    path = blamed_file(root, printed) or path
+    times = [at for at, _, _ in commits_of(root, path, commit)]
+    return path, times[1] - 999 if len(times) > 1 else 0, times[0] if times else FOREVER
+
+
+def blamed_file(root: str, blame: str) -> str:
+    named = re.search(r"(?m)^filename (.*)", blame)
+    below = (git_output(root, "rev-parse", "--show-prefix") or "").strip()
+    return named[1].removeprefix(below) if named else ""
+
+
+class LogEntry(msgspec.Struct):
+    """One session's work on one day."""
+
+    day: str
+    project: str
+    session: str
+    agent: str
+    title: str
+    turns: list[int]
+    status: str  # how the last of them ended
+    outcome: str
+    branch: str
+    commits: list[str]
+
+
+def log_entries(index: Index, names: dict[str, str], filters: Filters) -> list[LogEntry]:
+    """Newest first. With no start, the week up to the latest work. `names` has each project's."""
+    members = json.dumps([*names])
+    condition, values = filters.condition()
+    where = f"{IN_PROJECTS} AND {condition}"
+    last = index.value(f"SELECT max(at) FROM turns WHERE {where}", members, *values) or 0
+    week = (
+        start_of(datetime.date.fromtimestamp(max(last, 400 * DAY) / 1000)) - (DAYS_LOGGED - 1) * DAY
+    )
+    query = (
+        "SELECT *, (SELECT title FROM sessions WHERE session = turns.session) AS title"
+        f" FROM turns WHERE {where} AND at >= ? ORDER BY at DESC, turn DESC"
+    )
+    rows = index.rows(query, members, *values, filters.since or week)
+    by_day = grouped(rows, lambda row: (local_time(row["at"])[:10], row["session"]))
+    return [log_entry(day, own, names) for (day, _), own in by_day.items()]
+
+
+def log_entry(day: str, turns: list[sqlite3.Row], names: dict[str, str]) -> LogEntry:
+    """`turns` come newest first."""
+    last = turns[0]
+    telling = [turn for turn in turns if turn["has_edits"]] or turns
+    return LogEntry(
+        day=day,
+        project=names[last["project"]],
+        turns=sorted(turn["turn"] for turn in turns),
+        status=last["ending"],
+        outcome=next(filter(None, (turn["said"] for turn in telling)), ""),
+        commits=[commit for turn in turns[::-1] for commit in json.loads(turn["commits"])],
+        **{name: last[name] for name in ("session", "agent", "title", "branch")},
+    )
+
+
+def busiest_files(index: Index, projects: Iterable[str], count: int) -> list[tuple[str, int]]:
+    """Each with the number of sessions that changed it."""
+    query = (
+        "SELECT path, count(DISTINCT session) AS n FROM changes WHERE session IN"
+        f" (SELECT session FROM turns WHERE {IN_PROJECTS} ORDER BY at DESC LIMIT {TURNS_COUNTED})"
+        " AND path NOT LIKE '/%' AND path NOT LIKE '_:%'"
+        " GROUP BY path ORDER BY n DESC, path LIMIT ?"
+    )
+    return [(path, n) for path, n in index.rows(query, json.dumps([*projects]), count)]
+
+
+# --- Search: ranking pages by their best passage, their whole text and their date -----------------
+
+QUERY_CHARACTERS = 2000
+MOST_QUERY_TERMS = 24
+POSTINGS_READ = 4000  # for a whole query, which keeps its time the same in a wiki of any size
+SNIPPET_CHARACTERS = 240
+SNIPPET_LABEL = lazy_pattern(r"(?m)^(?:#+ |\*\*(?=\w+\*\*$))(.*\w)\**$")  # "## Plan", "**User**"
+SNIPPET_MARKUP = lazy_pattern(r"(?m)^(?:> ?|#+ |- |\|[-:| ]+$)|\*\*|\\(?=[<!\[(])")
+# How much a term counts beside the best passage, in the title, and anywhere on the page.
+NEIGHBOUR_WEIGHT = 0.4
+TITLE_WEIGHT = 0.6
+PAGE_WEIGHT = 1.0
+# The share of its score that a page gains for a date that fits, or for the query word for word.
+DATE_BONUS = 0.5
+PHRASE_BONUS = 0.5
+# A long session comes back to its subject, so a question may find it in two turns.
+LONG_SESSION_TURNS = 4
+QUESTION_TERMS = 3
+RIVAL_SHARE = 0.7
+BM25_K1 = 1.2
+BM25_B = 0.75
+
+
+class Hit(msgspec.Struct):
+    project: str
+    path: str
+    title: str
+    snippet: str
+    date: str
+    rank: int
+    session: str = ""
+    turn: int | None = None
+    passage: int = 0  # its number on the page
+
+
+def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[int, set[int]]:
+    """The newest by their ids, each with those of its turns that pass. A note has only a date."""
+    condition, values = filters.condition()
+    members = json.dumps(projects)
+    query = f"SELECT session, turn FROM turns WHERE {IN_PROJECTS} AND {condition}"
+    turns = grouped(index.rows(query, members, *values), operator.itemgetter(0))
+    query = f"SELECT id, session, date FROM pages WHERE {IN_PROJECTS} ORDER BY date DESC"
+    is_by_date = not (filters.file or filters.branch or filters.agent)
+    passing = {}
+    for page, session, date in index.rows(query, members):
+        is_in_time = filters.since <= parse_time(date) < (filters.until or FOREVER)
+        if session in turns or (not session and is_by_date and is_in_time):
+            passing[page] = {row[1] for row in turns.get(session, ())}
+    return passing
+
+
+def turns_of_passages(passages: list[str]) -> list[int]:
+    """Each one's turn, or 0. The list starts with the title's, as the index counts them."""
+    turns = [0]
+    for passage in passages:
+        heading = TURN_LINE.match(passage)
+        turns.append(int(heading[1]) if heading else turns[-1])
+    return turns
+
+
+class Search:
+    """One query. FTS5 finds candidates among the newest passages with each term; we score them."""
+
+    def __init__(self, index: Index, projects: list[str], query: str, filters: Filters) -> None:
+        self.index = index
+        self.projects = projects
+        self.query = query
+        self.passing = None if filters == Filters() else pages_passing(index, projects, filters)
+        sizes = index.rows("SELECT * FROM sizes WHERE pages")
+        inside = [row for row in sizes if row["project"] in projects]
+        self.page_count = sum(row["pages"] for row in inside)
+        self.passage_count = sum(row["passages"] for row in inside)
+        marks = " OR ".join(project_term(row["project"]) for row in inside)
+        self.within = "" if len(inside) == len(sizes) else f" AND ({marks})"
+        self.find_terms(sorted(query_terms(query), key=len)[-MOST_QUERY_TERMS:] if inside else [])
+
+    def find_terms(self, terms: list[str]) -> None:
+        self.terms = terms
+        self.share = max(300, POSTINGS_READ // max(1, len(terms)))
+        self.found: dict[str, list[int]] = {}  # by how a term stands in a passage's list of terms
+        for term in terms:
+            if passages := self.postings(f'"{term}"'):
+                self.found[f" {term} "] = passages
+            elif len(term) > 2 and (passages := self.postings(f'"{term}"*')):
+                self.found[f" {term}"] = passages  # a word that is nowhere may begin one that is
+        self.rarity = {term: self.rarities(passages) for term, passages in self.found.items()}
+
+    def passes(self, row: sqlite3.Row) -> bool:
+        return self.passing is None or row["id"] in self.passing
+
+    def postings(self, expression: str) -> list[int]:
+        query = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid DESC LIMIT ?"
+        return [
+            row[0] for row in self.index.rows(query, f"({expression}){self.within}", self.share)
+        ]
+
+    def rarities(self, passages: list[int]) -> list[float]:
+        """BM25's inverse frequency among passages and among pages, estimated for a common term."""
+        pages = len({passage >> PASSAGE_BITS for passage in passages})
+        scale = 1.0
+        if len(passages) == self.share:
+            newer = f"SELECT count(*) FROM pages WHERE id >= ? AND +{IN_PROJECTS}"
+            seen = self.index.rows(newer, passages[-1] >> PASSAGE_BITS, json.dumps(self.projects))
+            scale = self.page_count / max(1, seen[0][0])
+        counts = ((len(passages) * scale, self.passage_count), (pages * scale, self.page_count))
+        return [math.log(1 + max(0.5, total - n + 0.5) / (n + 0.5)) for n, total in counts]
+
+    def weighted_postings(self) -> list[tuple[float, list[int]]]:
+        weighted = [(self.rarity[term][0], passages) for term, passages in self.found.items()]
+        common = [term for term, passages in self.found.items() if len(passages) == self.share]
+        if len(common) > 1:  # older passages too, if the common words stand together there
+            together = self.postings(" AND ".join(f'"{term.strip()}"' for term in common))
+            weighted.append((sum(self.rarity[term][0] for term in common), together[:100]))
+        return weighted
+
+    def likely_pages(self, count: int) -> list[int]:
+        weighted = self.weighted_postings()
+        by_passage: dict[int, float] = collections.defaultdict(float)
+        by_page: dict[int, float] = collections.defaultdict(float)
+        for weight, passages in weighted:
+            for passage in passages:
+                by_passage[passage] += weight
+            for page in {passage >> PASSAGE_BITS for passage in passages}:
+                by_page[page] += weight
+        rising = sorted(by_passage, key=by_passage.__getitem__)
+        best = {passage >> PASSAGE_BITS: by_passage[passage] for passage in rising}
+        return sorted(best, key=lambda page: (best[page] + by_page[page] / 2, page))[-count:]
+
+    def passing_pages(self, passing: dict[int, set[int]], count: int) -> list[int]:
+        """The likeliest of all may be none of them, so the newest are scored too."""
+        likely = [page for page in self.likely_pages(POSTINGS_READ) if page in passing]
+        return likely[-count:] + [*passing][: 5 * count if self.terms else count]
+
+    def candidates(self, count: int, dates: list[tuple[int, int, int]]) -> list[sqlite3.Row]:
+        pages = (
+            self.likely_pages(count)
+            if self.passing is None
+            else self.passing_pages(self.passing, count)
+        )
+        query = "SELECT * FROM pages WHERE id IN (SELECT value FROM json_each(?))"
+        rows = {row["id"]: row for row in self.index.rows(query, json.dumps(pages))}
+        for year, month, day in (date for date in dates[:3] if date[0] and date[1]):
+            days = f"{year:04}-{month:02}-{day:02}", f"{year:04}-{month:02}-{day or 31:02}"
+            dated = self.index.pages(self.projects, "about BETWEEN ? AND ? LIMIT 20", *days)
+            rows |= {row["id"]: row for row in dated}
+        return [*rows.values()]
+
+    def score(self, page: int) -> tuple[float, list[float]]:
+        """A page's score, and each passage's. Passage 0 is its title, path and tags."""
+        passages = self.index.unpacked(page, "terms")
+        own = [0.0] * len(passages)
+        near = [0.0] * (len(passages) + 1)
+        length = 1 - BM25_B + BM25_B * len(passages) * self.page_count / self.passage_count
+        whole = 0.0
+        for term, (in_passages, in_pages) in self.rarity.items():
+            having = {number for number, terms in enumerate(passages) if term in terms}
+            for number in having:
+                own[number] += in_passages
+            for number in neighbours_of(having, len(passages)):
+                near[number] += in_passages
+            # BM25, in which a term's frequency is the number of passages that have it.
+            frequency = len(having) * (BM25_K1 + 1) / (len(having) + BM25_K1 * length)
+            in_title = TITLE_WEIGHT if 0 in having else 0
+            whole += in_pages * (PAGE_WEIGHT * frequency + in_title)
+        scores = [a and a + NEIGHBOUR_WEIGHT * b for a, b in zip(own, near, strict=False)]
+        return max(scores) + whole, scores
+
+    def hits(self, limit: int, is_visible: Callable[[sqlite3.Row], bool]) -> list[Hit]:
+        """With filters and no words, the newest pages that pass."""
+        dates = [*dates_in(self.query)]
+        scored = []
+        for row in filter(is_visible, self.candidates(limit + 30, dates)):
+            score, passages = self.score(row["id"])
+            fit = max((closeness(date, row["about"]) for date in dates), default=0)
+            if self.passes(row) and (score or fit or not self.terms):
+                scored.append((score + DATE_BONUS * fit * (score + 10), passages, row))
+        scored.sort(key=lambda entry: (entry[0], entry[2]["date"]), reverse=True)
+        found = (hit for entry in scored[: limit + 3] for hit in self.read(*entry))
+        read = sorted(found, key=lambda entry: -entry[0])
+        return [msgspec.structs.replace(hit, rank=n) for n, (_, hit) in enumerate(read[:limit], 1)]
+
+    def turn_scores(self, page: int, passages: dict[int, list[int]]) -> dict[int, float]:
+        """BM25 among a session's turns, each given with its passages: a long one has most words."""
+        terms = self.index.unpacked(page, "terms")
+        usual = sum(map(len, passages.values())) / len(passages)
+        scores = dict.fromkeys(passages, 0.0)
+        for turn, own in passages.items():
+            length = 1 - BM25_B + BM25_B * len(own) / usual
+            for term, (rarity, _) in self.rarity.items():
+                count = sum(term in terms[number] for number in own)
+                scores[turn] += rarity * count * (BM25_K1 + 1) / (count + BM25_K1 * length)
+        return scores
+
+    def best_passages(
+        self, row: sqlite3.Row, scores: list[float], turns: list[int]
+    ) -> dict[int, float]:
+        """The best, and that of a rival turn if there is one. Each with its share of the score."""
+        wanted = self.passing and self.passing.get(row["id"])
+        numbers = range(1, min(len(scores), len(turns)))
+        in_turns = [n for n in numbers if turns[n] and (not wanted or turns[n] in wanted)]
+        if not any(scores[n] for n in in_turns):
+            return {max(in_turns if wanted else numbers, key=scores.__getitem__, default=1): 1}
+        by_turn = grouped(in_turns, turns.__getitem__)
+        whole = self.turn_scores(row["id"], by_turn)
+        tops = (max(own, key=scores.__getitem__) for own in by_turn.values())
+        fits = {n: scores[n] + whole[turns[n]] for n in tops}
+        best, *others = sorted(fits, key=lambda n: -fits[n])
+        is_open = len(by_turn) >= LONG_SESSION_TURNS and len(self.found) >= QUESTION_TERMS
+        shares = {n: fits[n] / fits[best] for n in (best, *others[: 1 if is_open else 0])}
+        return {n: share for n, share in shares.items() if share >= RIVAL_SHARE}
+
+    def read(
+        self, score: float, scores: list[float], row: sqlite3.Row
+    ) -> Iterator[tuple[float, Hit]]:
+        """A page's hits with their snippets. It gains if it holds the query word for word."""
+        passages = self.index.unpacked(row["id"], "passages")[1:]
+        turns = turns_of_passages(passages)
+        phrase = self.query.strip(" \"'").lower() if len(self.terms) > 1 else ""
+        exact = [
+            n
+            for n, s in enumerate(scores)
+            if phrase and n and s and has_phrase(passages, n, phrase)
+        ]
+        for number in exact:
+            scores[number] *= 1 + PHRASE_BONUS
+        score *= 1 + PHRASE_BONUS if exact else 1
+        for best, share in self.best_passages(row, scores, turns).items():
+            text = TURN_LINE.sub("", "".join(passages[best - 1 : best + 1]))
+            text = text.removeprefix(f"# {row['title']}\n").strip() or text
+            first = next((start for start, _ in matches_in(text, self.terms)), 0)
+            snippet = snippet_at(text, lower_ascii(text).find(phrase) if best in exact else first)
+            about = (row["project"], row["path"], row["title"], snippet, row["date"])
+            turn = turns[min(best, len(turns) - 1)] or None
+            yield score * share, Hit(*about, 0, row["session"], turn, best)
+
+
+def neighbours_of(passages: set[int], count: int) -> set[int]:
+    """The title is beside all."""
+    beside = range(count) if 0 in passages else (n + step for n in passages for step in (-1, 1))
+    return set(beside) - passages
+
+
+def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
+    """Whether it begins in that passage, which is counted from 1."""
+    start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
+    return 0 <= start < len("".join(passages[number - 1 : number]))
+
+
+def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
+    """Where a text has any of these terms."""
+    wanted = set(terms)
+    runs = "|".join(sorted(filter(UNSPACED_LETTER.match, wanted), key=len, reverse=True))
+    for token in TOKEN.finditer(text):
+        if not UNSPACED_LETTER.match(token[0]):
+            if not wanted.isdisjoint(terms_in(token[0])):
+                yield token.span()
+        elif runs:
+            yield from (found.span() for found in re.compile(runs).finditer(text, *token.span()))
+
+
+def snippet_at(text: str, start: int) -> str:
+    begin = max(0, start - 60)
+    begin = min(start, text.find(" ", begin) + 1) if begin and " " in text[begin:start] else begin
+    lines = SNIPPET_MARKUP.sub("", SNIPPET_LABEL.sub(r"\1:", text[begin : begin + 1000]))
+    return ("…" if begin else "") + one_line(without_secrets(lines), SNIPPET_CHARACTERS)
+
+
+# --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
+
+CHUNK = lazy_pattern(r"(?s).{1,800}(?:\n|\Z)|.{1,800} |.{1,800}")
+MOST_CHUNKS = 64  # of one page
+QUERY_SECONDS = 5
+CHUNKS_COMPARED = 300
+LEAST_SIMILARITY = 0.2
+FUSION_CONSTANT = 60
+Meaning = tuple[str, list[float]]  # a query's vector, after the name of its space
+
+
+def chunks_of(store: Store, row: sqlite3.Row) -> list[str]:
+    """Cut at headings first, so that a page which grows keeps most of its chunks."""
+    file = store.path("pages", row["project"], *row["file"].split("/"))
+    with contextlib.suppress(OSError):
+        body = scrub(load_page(row["project"], row["path"], file).body, 800 * MOST_CHUNKS)
+        sections = re.split("(?m)^(?=## )", body)
+        chunks = (chunk.strip() for section in sections for chunk in CHUNK.findall(section))
+        return [*filter(None, chunks)][:MOST_CHUNKS]
+    return []
+
+
+def packed_vector(vector: list[float]) -> tuple[bytes, bytes]:
+    """Its signs, a bit each, and its values at unit length, in two bytes each."""
+    length = math.hypot(*vector)
+    signs = sum(1 << n for n, x in enumerate(vector) if x > 0)
+    values = array.array("h", (round(32767 * x / length) for x in vector))
+    return signs.to_bytes((len(vector) + 7) // 8), values.tobytes()
+
+
+def may_have_embedder(store: Store) -> bool:
+    """Without the cost of parsing the settings, in which our template has it as a comment."""
+    lines = read_file(store.path("settings.toml")).lower().splitlines()
+    is_named = any(b"provider" in line.partition(b"#")[0] for line in lines)
+    return is_named or "AI_MEMORY_EMBEDDING_PROVIDER" in os.environ
+
+
+def query_vector(store: Store, query: str) -> Meaning | None:
+    with contextlib.suppress(AiMemoryError, OSError):  # the search by words stands
+        if query.strip() and may_have_embedder(store) and (embedder := Embedder.configured(store)):
+            with embedder.attempt(is_counted=False):
+                return embedder.space(), embedder.embed([query], QUERY_SECONDS)[0]
+    return None
+
+
+def nearest_chunks(index: Index, pages: Iterable[int], meaning: Meaning) -> dict[int, int]:
+    """Pages, nearest first, each with its best chunk. Signs alone choose those worth comparing."""
+    space = meaning[0]
+    (signs, values) = packed_vector(meaning[1])
+    query = (
+        "SELECT rowid, signs FROM vectors WHERE space = ? AND length(signs) = ?"
+        " AND page IN (SELECT value FROM json_each(?))"
+    )
+    rows = index.rows(query, space, len(signs), json.dumps([*pages]))
+    bits = int.from_bytes(signs)
+    wanted = array.array("h", values)
+    scored = []
+    differing = (((int.from_bytes(row[1]) ^ bits).bit_count(), row[0]) for row in rows)
+    for _, number in heapq.nsmallest(CHUNKS_COMPARED, differing):
+        row = index.rows("SELECT * FROM vectors WHERE rowid = ?", number)[0]
+        cosine = sum(map(operator.mul, wanted, array.array("h", row["vector"]))) / 32767**2
+        scored.append((cosine, row["page"], row["chunk"]))
+    nearest: dict[int, int] = {}
+    for cosine, page, chunk in sorted(scored, reverse=True):
+        if cosine >= LEAST_SIMILARITY:
+            nearest.setdefault(page, chunk)
+    return nearest
+
+
+def fused_hits(
+    search: Search, limit: int, is_visible: Callable[[sqlite3.Row], bool], meaning: Meaning | None
+) -> list[Hit]:
+    """By reciprocal rank. In a tie, the page that has the words comes first."""
+    if not meaning:
+        return search.hits(limit, is_visible)
+    index = search.index
+    depth = max(limit, 20)
+    by_page = grouped(search.hits(depth, is_visible), lambda hit: (hit.project, hit.path))
+    hits = {key: own[0] for key, own in by_page.items()}
+    scores = {key: 1 / (FUSION_CONSTANT + hit.rank) for key, hit in hits.items()}
+    pages = filter(search.passes, index.pages(search.projects))
+    rows = {row["id"]: row for row in pages if is_visible(row)}
+    nearest = [*nearest_chunks(index, rows, meaning).items()][:depth]
+    for rank, (page, chunk) in enumerate(nearest, 1):
+        row = rows[page]
+        key = row["project"], row["path"]
+        scores[key] = scores.get(key, 0) + 1 / (FUSION_CONSTANT + rank)
+        if key not in hits:
+            snippet = snippet_at("".join(chunks_of(index.store, row)[chunk : chunk + 1]), 0)
+            hits[key] = Hit(*key, row["title"], snippet, row["date"], 0, row["session"])
+    best = sorted(scores, key=lambda key: -scores[key])[:limit]
+    return [msgspec.structs.replace(hits[key], rank=rank) for rank, key in enumerate(best, 1)]
+
+
+def files_older_than(index: Index, project: str, at: int) -> set[str]:
+    root = Path(index.store.path("pages", project))
+    files = {str(root / row["file"]) for row in index.pages([project], "date <= ?", iso_time(at))}
+    # Attachments too, and with a second to spare, since a backup keeps no fractions.
+    return files | {
+        str(f) for f in root.rglob("*") if f.is_file() and changed_at(str(f)) < at + 1000
+    }
+
+
+def note_pages_since_purge(index: Index, project: str) -> None:
+    """Log those that look older, or a store that learns of the purge later would erase them."""
+    store = index.store
+    erasures = Erasures(store)
+    if not (at := erasures.purged_at(project)):
+        return
+    done = as_dict(parse_object(read_file(erasure_state(store)))).get("ids", ())
+    if all(marker["id"] in done for marker in erasures.markers):
+        files = files_older_than(index, project, at)
+        if sums := {*map(file_digest, files)} - pages_since_purge(store, project):
+            entries = ({"kind": "since-purge", "sum": s, "at": max(now_ms(), at + 1)} for s in sums)
+            append_to_log(store, project, WIKI_LOG, *entries)
+
+
+# --- The recall index: memories ranked, and laid out for hooks ------------------------------------
+
+MOST_POSTINGS = 150  # of a common term, the best memories' only
+# They turn up in any coding prompt, so two texts that share them share little.
+EVERYDAY_TERMS = terms_of(
+    "add app bug build call case change check class clean code command commit create data default"
+    " doc error fail feature file find fix folder function help implement issue keep line list live"
+    " look main method module name next number open output page pass problem project read remove"
+    " rename repo return run script set show start step take tell test text time try type update"
+    " use user value work write http https www com org example second minute hour day"
+)
+PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
+CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
+MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
+
+
+def tell_versions_apart(memories: list[Memory]) -> None:
+    """A page that a sync or a person has copied bears its original's id, whatever it says."""
+    for own in grouped(memories, lambda memory: (memory.project, memory.id)).values():
+        original = min(
+            own, key=lambda memory: (not memory.path.endswith(f"{memory.id}.md"), memory.path)
+        )
+        for copy in own:
+            if copy.text != original.text:
+                copy.id = digest(copy.path, 4)
+    for own in grouped(memories, lambda m: (m.project, CONFLICT_MARK.sub("", m.path))).values():
+        for version in own:
+            version.is_disputed = any(other.text != version.text for other in own)
+
+
+def ranked_memories(index: Index, projects: list[str]) -> list[tuple[Memory, sqlite3.Row]]:
+    """Each memory with its page's row: pinned ones first, then rules, then by rank."""
+    if not (rows := index.pages(projects, "memory NOT NULL")):
+        return []
+    log = MemoryLog(index.store, projects)
+    decay = DecaySettings()
+    with contextlib.suppress(AiMemoryError):  # `doctor` tells of it, and recall goes on
+        decay = read_settings(index.store).decay
+    query = f"SELECT pages.key, links.key FROM pages JOIN links ON id = page WHERE {IN_PROJECTS}"
+    standing = page_ranks(map(tuple, index.rows(query + " AND session = ''", json.dumps(projects))))
+    found = [(msgspec.msgpack.decode(row["memory"], type=Memory), row) for row in rows]
+    tell_versions_apart([memory for memory, _ in found])
+    for memory, row in found:
+        memory.said = (memory.confirmed, log.order_said.get(memory.id, -1))
+        memory.uses = sum(log.uses[name] for name in (memory.id, *memory.merged))
+        is_out = log.is_refuted(memory) and not memory.stands()
+        memory.rank = 0 if is_out else log.rank(memory, standing.get(row["key"], 1), decay)
+    return sorted(found, key=lambda f: (f[0].pinned, f[0].rule, f[0].rank, f[0].date), reverse=True)
+
+
+def subjects_of(text: str) -> set[str]:
+    """What a statement is about: it names that, or opens with it. Short words mean many things."""
+    opening = [word for word in text[:200].split() if word.lower() not in STOP_WORDS][:2]
+    telling = (word for word in opening if word.isascii() and len(stem_of(word)) > 4)
+    names = {*PROPER_NAME.findall(text)}
+    subjects = (*telling, *(names if len(names) <= MOST_SUBJECTS else ()))
+    return topics_of(" ".join(subjects)).keys() - EVERYDAY_TERMS
+
+
+def precedence_of(memory: Memory) -> int:
+    """Far above any rank, so that rules come first, and then pinned pages."""
+    if memory.rule:
+        return 300 if memory.pinned else 200
+    return 100 if memory.pinned else 0
+
+
+def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
+    """`live` has the memories that are told, by their links."""
+    if memory.is_disputed:
+        return "disputed: another machine has other words for it"
+    similar = (live[link] for link in memory.conflicts_with if link in live)
+    is_older = any(other.said > memory.said for other in similar)
+    return "a later memory is similar" if is_older and not memory.rule else ""
+
+
+def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) -> Json:
+    files = [] if memory.project == GLOBAL else memory.files + files_named(memory.text)
+    is_whole = memory.rule and room_for(memory.text) <= RULES_BYTES  # a page may be any length
+    length = UNLIMITED if is_whole else MEMORY_EXCERPT
+    return {
+        "id": memory.id,
+        "text": one_line(re.sub(r"\A# +(.+)", r"\1:", memory.text), length),
+        "is_users": is_whole,
+        "at": parse_time(memory.confirmed),
+        "expires": parse_time(memory.expires_at),
+        "stands": memory.stands(),
+        "rank": memory.rank + precedence_of(memory),
+        "weight": round(weight, 2),
+        "session": memory.source_session,
+        "is_disputed": memory.is_disputed,
+        "caution": caution,
+        "files": [*dict.fromkeys(files)],
+        "file": row["file"],
+        "stamp": row["stamp"],
+    }
+
+
+def recall_index_stamp(index: Index, project: str) -> str:
+    """Changes with anything that a recall index is made from. Ranks fade by the day."""
+    query = "SELECT count(*), max(id), count(memory) FROM pages WHERE project = ? AND session = ''"
+    store = index.store
+    pages = tuple(index.rows(query, project)[0])
+    logs = [store.path("journal", project, w, MEMORY_LOG) for w in writers_of(store, project)]
+    paths = (*logs, store.path("settings.toml"), store.path("pages", project, MEMORIES))
+    stamps = [file_stamp(os.stat(path)) for path in paths if os.path.exists(path)]
+    return digest(f"{FORMAT} {RECALL_VERSION} {pages} {stamps} {now_ms() // DAY}")
+
+
+def write_recall_index(index: Index, project: str, anew: bool) -> None:
+    path = recall_index_path(index.store, project)
+    has_folder = os.path.isdir(index.store.path("pages", project, MEMORIES))
+    if not (has_folder or index.pages([project], "memory NOT NULL LIMIT 1")):
+        return Path(path).unlink(missing_ok=True)
+    sign = recall_index_stamp(index, project)
+    if not anew and sign.encode() in read_file(path)[:100]:
+        return None
+    if Vetting(index, project).run():
+        index.update(project)
+    sign = recall_index_stamp(index, project)
+    return replace_file(path, laid_out_for_hooks(index, project, sign), durable=True)
+
+
+def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
+    entries = []
+    lines = collections.defaultdict(list)
+    found = [(m, row) for m, row in ranked_memories(index, [project]) if m.is_live()]
+    live = {memory.link(): memory for memory, _ in found}
+    for memory, row in found:
+        topics = topics_of(memory.text[:1500], EVERYDAY_TERMS)
+        subjects = subjects_of(memory.text[:1500])
+        entries.append(recall_entry(memory, row, sum(topics.values()), caution_on(memory, live)))
+        for term in topics:
+            lines[term].append(-len(entries) if term in subjects else len(entries))
+    buckets: list[Json] = [{} for _ in range(1 + len(lines) // 8)]
+    for term, having in lines.items():
+        buckets[bucket_of(term, len(buckets))][term] = [len(having), *having[:MOST_POSTINGS]]
+    header = {"v": FORMAT, "sign": sign, "count": len(entries), "buckets": len(buckets)}
+    header["terms"] = RECALL_VERSION
+    header["everyday"] = sorted(EVERYDAY_TERMS)  # which a hook is then spared stemming
+    return b"".join(map(json_line, (header, *entries, *buckets)))
+
+
+# --- Vetting: what an earlier release kept or dropped without the user's word ---------------------
+
+
+class Vetting(Revision):
+    """Looks once at each memory and consolidation that this release did not make itself."""
+
+    def __init__(self, index: Index, project: str) -> None:
+        super().__init__(index.store, project, "vetting")
+        self.index = index
+        self.log = MemoryLog(index.store, [project])
+        self.suggestions: list[Suggestion] = []
+
+    def run(self) -> bool:
+        """Returns whether it changed a page."""
+        memories = [memory for memory, _ in ranked_memories(self.index, [self.project])]
+        reports = [r for r in reports_of(self.log) if r.job == "consolidate" and not r.undone]
+        due = {key: m for m in memories if (key := self.key_of(m)) not in self.log.vetted}
+        reports = [report for report in reports if report.id not in self.log.vetted]
+        if not due and not reports:
+            return False
+        for memory in due.values():
+            self.vet_memory(memory)
+        for report in reports:
+            self.vet_report(report, {memory.id: memory for memory in memories})
+        if self.suggestions:  # first, so that no kill leaves a rule untold and unoffered
+            append_to_log(self.store, self.project, MEMORY_LOG, *map(as_sighting, self.suggestions))
+            count = counted(len({suggestion.id for suggestion in self.suggestions}), "suggestion")
+            notice = f"{count} to review, of what was kept or dropped unasked; run `suggestions`"
+            leave_notice(self.store, self.project, notice)
+        self.carry_out(dry_run=not self.changes)
+        vetted = {"kind": "vetted", "of": [*due, *(report.id for report in reports)]}
+        append_to_log(self.store, self.project, MEMORY_LOG, vetted)
+        return bool(self.changes)
+
+    def key_of(self, memory: Memory) -> str:
+        """Each version of a rule that is imported counts as new."""
+        return memory.id + self.imported_as(memory)
+
+    def imported_as(self, memory: Memory) -> str:
+        if not memory.rule or memory.path.startswith(f"{MEMORIES}/"):
+            return ""
+        file = page_file(self.store, self.project, memory.path)
+        return first_text(load_page(self.project, memory.path, str(file)).fields, "imported")
+
+    def suggest(self, memory: Memory, evidence: str, action: Proposal = "rule") -> None:
+        self.suggestions.append(suggestion_of(memory.text, evidence, action, self.project))
+
+    def withhold(self, memory: Memory, why: str) -> None:
+        memory.rule = False
+        memory.withheld = True
+        self.note("withheld", f"{brief_text(memory)}: {why}", memory)
+
+    def vet_memory(self, memory: Memory) -> None:
+        is_as_made = text_id(memory.text) == memory.id
+        is_learned = is_as_made and bool(memory.source_session) and memory.confidence < 1
+        if memory.rule and memory.superseded_by:
+            self.suggest(memory, "consolidation retired this rule without asking you")
+        elif memory.rule and (why := self.why_unasked(memory, is_as_made, is_learned)):
+            self.suggest(memory, why)
+            self.withhold(memory, why)
+        elif is_learned and memory.confidence < 0.7 and not memory.stands():
+            self.withhold(memory, "it was a guess from a coincidence")  # a cure, or a pair of files
+
+    def why_unasked(self, rule: Memory, is_as_made: bool, is_learned: bool) -> str:
+        if is_learned:
+            return (
+                ""
+                if self.was_asked_for(rule)
+                else "it was taken from a prompt that didn't ask for it"
+            )
+        if is_as_made and rule.source_agent and not rule.source_session:
+            return "an agent made this rule"
+        if self.imported_as(rule):
+            return "it came from the Rust ai-memory, where a model may have written it"
+        return (
+            "" if is_as_made or not self.was_written_by_agent(rule) else "an agent wrote this page"
+        )
+
+    def was_asked_for(self, rule: Memory) -> bool:
+        cards = Ledger(self.store, self.project, whole=True).cards.values()
+        sources = (card for card in cards if handoff_id(card) == rule.source_session)
+        turns = (turn for card in sources for turn in split_turns(read_events(self.store, card)))
+        wishes = (
+            wish for turn in turns for text in turn.user_texts() for wish in requests_in(text)
+        )
+        return any(
+            wish.is_sure and rule.text.lower().rstrip(".") in wish.words.lower() for wish in wishes
+        )
+
+    def was_written_by_agent(self, rule: Memory) -> bool:
+        """Of any project, since an agent could write to them all."""
+        logs = (log for p in project_ids(self.store) for log in session_logs(self.store, p))
+        texts = (text for log in logs if b"memory_write_page" in (text := log.read_bytes()))
+        calls = (
+            line for text in texts for line in text.splitlines() if b"memory_write_page" in line
+        )
+        return any(utf8(rule.path.removesuffix(".md")) in call for call in calls)
+
+    def vet_report(self, report: Report, present: dict[str, Memory]) -> None:
+        """Its archive has the pages as they were before."""
+        before = {m.id: m for m in archived_memories(self.store, [self.project], report.id)}
+        for change in report.changes:
+            olds = [before[name] for name in change.ids if name in before]
+            is_kept = any(name in present for name in change.ids)  # or it has been forgotten since
+            if change.kind in ("merged", "superseded", "dated") and is_kept:
+                for old in olds if ", as judged by " not in change.detail or olds[0].rule else ():
+                    self.vet_change(old, present.get(old.id), olds, change.kind)
+
+    def vet_change(self, old: Memory, now: Memory | None, olds: list[Memory], kind: str) -> None:
+        if kind == "merged" and len({exact_words(memory.text) for memory in olds}) == 1:
+            return
+        if kind == "dated" or (kind == "merged" and not now):
+            evidence = "consolidation changed these words without asking you"
+            self.suggest(old, evidence, "rule" if old.rule else "fact")
+        elif now and now.rule and not old.rule:
+            self.suggest(now, why := "consolidation made a rule of this fact")
+            now.rule = False
+            self.note("edited", f"{brief_text(now)} is a fact again: {why}", now)
+
+
+# --- The front page: what a newcomer should know of a project -------------------------------------
+
+ROWS_ON_FRONT_PAGE = 10
+
+
+def front_page_sections(index: Index, ledger: Ledger) -> dict[str, list[str]]:
+    def linked(session: str, title: str) -> str:
+        query = f"SELECT path FROM pages WHERE {IN_PROJECTS} AND session = ?"
+        path = index.value(query, json.dumps(members), session)
+        label = re.sub(r"[\[\]|]", "", as_literal(title))
+        return f"[[{path[:-3]}|{label}]]" if path else label
+
+    members = [*ledger.members]
+    memories = [memory for memory, _ in ranked_memories(index, members) if memory.is_live()]
+    notes = grouped(memories, lambda m: "rule" if m.rule else bool(LEARNED_COMMAND.match(m.text)))
+    tasks = sorted(filter(ledger.is_open, ledger.cards.values()), key=lambda c: -c["worked"])
+    days = grouped(log_entries(index, dict.fromkeys(members, ""), Filters()), lambda e: e.session)
+    recent = [own[0] for own in days.values()][:ROWS_ON_FRONT_PAGE]
+    files = busiest_files(index, members, ROWS_ON_FRONT_PAGE)
+    return {
+        "Rules": [as_literal(" ".join(memory.text.split())) for memory in notes["rule"]],
+        "Commands": [as_literal(memory.text) for memory in notes[True]],
+        "Open tasks": [
+            f"{linked(handoff_id(card), card.get('title', ''))} ({card['agent']})"
+            for card in filter(is_unfinished, tasks)
+        ],
+        "Recent work": [f"{entry.day}: {linked(entry.session, entry.title)}" for entry in recent],
+        "Files most worked on": [f"`{path}`: {counted(n, 'session')}" for path, n in files],
+        "Worth knowing": [
+            as_literal(one_line(m.text, 300)) for m in notes[False][:ROWS_ON_FRONT_PAGE]
+        ],
+    }
+
+
+def write_front_page(index: Index, project: str) -> None:
+    """Each machine makes its own, so it is neither indexed nor synced. An edit to it stays."""
+    store = index.store
+    file = Path(store.path("pages", project, FRONT_PAGE))
+    old = read_file(str(file))
+    if not index.value("SELECT 1 FROM sessions WHERE project = ?", project):
+        if is_sealed(old):
+            file.unlink()
+        return
+    ledger = Ledger(store, project)
+    name = Registry(store).name_of(project) or recorded_name(ledger)
+    parts = [f"---\nkind: overview\n---\n\n# {as_literal(name)}"]
+    for title, lines in front_page_sections(index, ledger).items():
+        parts += [f"## {title}\n\n- " + "\n- ".join(lines)] if lines else []
+    text = "\n\n".join(parts) + "\n"
+    if is_ours_to_write(file) and old != utf8(sealed(text)):
+        save_page(store, file, text, is_derived=True)
+
+
+# --- The feed: the index brought up to the journal, and in upkeep the pages too -------------------
+
+
+READERS_PATIENCE = 0.2  # seconds
+
+
+class LintFinding(msgspec.Struct):
+    kind: str
+    path: str
+    detail: str
+
+
+def journal_stamp(store: Store, project: str, *logs: str) -> str:
+    folders = [store.path("journal", project, writer) for writer in writers_of(store, project)]
+    paths = [os.path.join(folder, log) for folder in folders for log in logs]
+    stamps = [file_stamp(os.stat(path)) for path in paths if os.path.exists(path)]
+    return digest(f"{stamps} {len(store_wide_lines(store, REGISTRY))}")
+
+
+def upkeep_stamp(store: Store, project: str) -> str:
+    """Changes with all that upkeep derives from, except pages. Ranks fade by the day."""
+    logs = journal_stamp(store, project, LEDGER_LOG, MEMORY_LOG)
+    return f"{logs} {file_digest(store.path('settings.toml'))} {now_ms() // DAY}"
+
+
+def file_digest(path: str) -> str:
+    return blake2b(read_file(path), digest_size=8).hexdigest()
+
+
+def transcript_stamp(store: Store, session: str) -> str:
+    state = as_dict(parse_object(read_file(state_path(store, session))))
+    path = first_text(state, "transcript")
+    return file_stamp(os.stat(path)) if os.path.isfile(path) else ""
+
+
+class Feed:
+    """Brings one project's sessions from the journal into the index.
+
+    A read only indexes them, and marks those whose page is due. Upkeep also learns from each of
+    those, and writes its page.
+    """
+
+    def __init__(self, index: Index, project: str, is_upkeep: bool = False) -> None:
+        self.index = index
+        self.store = index.store
+        self.project = project
+        self.is_upkeep = is_upkeep
+        self.root = Path(self.store.path("pages", project))
+        self.written = 0  # pages
+        self.unsettled: dict[str, Card] = {}
+        self.stamps: dict[str, list[str]] = {}  # of their transcripts and states, as they were read
+        self.lessons: Lessons | None = None
+
+    @functools.cached_property
+    def made(self) -> dict[str, str]:
+        return pages_made(self.store, self.project)
+
+    def is_behind(self) -> bool:
+        """A session in mid-turn can gain work with no new line in the ledger."""
+        store = self.store
+        if self.index.progress(self.project, "fed") != journal_stamp(
+            store, self.project, LEDGER_LOG
+        ):
+            return True
+        return any(
+            stamps != [transcript_stamp(store, name), file_digest(state_path(store, name))]
+            for name, stamps in json.loads(self.index.progress(self.project, "unsettled")).items()
+        )
+
+    def due_cards(self) -> list[Card]:
+        query = "SELECT card FROM sessions JOIN cards USING (session) WHERE project = ? AND is_due"
+        return [json.loads(card) for (card,) in self.index.rows(query, self.project)]
+
+    def run(self, from_start: bool = False, progress: Callable[..., None] | None = None) -> None:
+        """It reads on from where it was in the ledger."""
+        stamp = journal_stamp(self.store, self.project, LEDGER_LOG)
+        saved = None if from_start else parse_object(self.index.progress(self.project, "ledger"))
+        ledger = Ledger(self.store, self.project, True, saved)
+        due = {card["session"]: card for card in self.due_cards()} if self.is_upkeep else {}
+        cards = [c for c in (due | ledger.cards).values() if c["project"] == self.project]
+        for done, card in enumerate(sorted(cards, key=lambda card: card["began"]), 1):
+            if has_work(card := self.settled(card)):
+                self.take(card)
+            if done % PAGES_PER_COMMIT == 0:
+                self.index.db.commit()
+            if progress:
+                progress(done, len(cards))
+        ledger.keep_only(self.unsettled)  # any other card comes back with its next ledger line
+        unsettled, state = json_text(self.stamps), json_text(ledger.state())
+        self.index.note_progress(self.project, fed=stamp, unsettled=unsettled, ledger=state)
+        if self.written:
+            self.index.note_progress(self.project, folder=self.index.folder_stamp(self.project))
+
+    def settled(self, card: Card) -> Card:
+        """One that is mid-turn, or was killed there, has more in its transcript than its card."""
+        is_unsettled = card["status"] in ("working", "new") and not card.get("ended")
+        is_recent = now_ms() - card["seen"] < DAY
+        if is_unsettled and (is_recent or self.is_due(card)):
+            name = card["session"]
+            transcript = transcript_stamp(self.store, name)
+            card = refreshed(self.store, card)
+            if is_recent:
+                self.unsettled[name] = card
+                self.stamps[name] = [transcript, file_digest(state_path(self.store, name))]
+        return card
+
+    def pages_of(self, card: Card) -> list[sqlite3.Row]:
+        query = "SELECT file, revision, stamp FROM pages WHERE project = ? AND session = ?"
+        return sorted(self.index.rows(query, self.project, handoff_id(card)), key=tuple)
+
+    def is_due(self, card: Card) -> bool:
+        """Whether its page shows less than its card. One that is gone was removed on purpose."""
+        if not (pages := self.pages_of(card)):
+            return card["session"] not in self.made
+        revisions = [page["revision"] for page in pages]
+        times = (revision.partition("-")[0] for revision in revisions)
+        is_from_newer_work = any(at.isdecimal() and int(at) > card["worked"] for at in times)
+        return revision_of(card) not in revisions and not is_from_newer_work
+
+    def lacks_turns(self, card: Card) -> bool:
+        """As a page of format 1 does. A hit can't name its turn there."""
+        pages = (read_file(str(self.root / page["file"])) for page in self.pages_of(card))
+        return any(utf8(TURN_HEADING) not in page and is_sealed(page) for page in pages)
+
+    def take(self, card: Card, is_retold: bool = False) -> None:
+        """`is_retold` if its log has gained what is no work, and so leaves its card alone."""
+        index = self.index
+        own = handoff_id(card)
+        known = next(iter(index.rows("SELECT * FROM sessions WHERE session = ?", own)), None)
+        if known and known["worked"] > card["worked"]:
+            return
+        is_new = is_retold or not known or known["revision"] != revision_of(card)
+        was_due = bool(known and known["is_due"] and self.pages_of(card))
+        is_due = self.is_due(card) or (
+            self.pages_of(card) if is_retold else not known and self.lacks_turns(card)
+        )
+        title = known["title"] if known else ""
+        if is_new or (self.is_upkeep and (is_due or was_due)):
+            turns = split_turns(events := read_events(self.store, card))
+            title = session_title(card, turns)
+            if is_new:
+                SessionHistory(card, turns).save(index)
+            if is_due or was_due:
+                openings = {event.get("redactor") for event in events if event["kind"] == "open"}
+                self.show(card, turns, is_redacted=openings == {REDACTOR})
+        times = (card["began"], card["worked"], bool(card.get("ended")))
+        about = (condition_of(card), title, source_of(card), revision_of(card))
+        row = (own, self.project, card["session"], card["agent"], *times, *about)
+        is_left = bool(is_due or was_due) and not self.is_upkeep
+        index.rows(f"INSERT OR REPLACE INTO sessions VALUES (?{', ?' * len(row)})", *row, is_left)
+        index.rows("INSERT OR REPLACE INTO cards VALUES (?, ?)", own, json_text(card))
+
+    def show(self, card: Card, turns: list[Turn], is_redacted: bool) -> None:
+        """Over its own untouched page. Beside an edited one, and only if there is new work."""
+        if self.is_upkeep:
+            self.learn_from(card, turns)
+        pages = self.pages_of(card)
+        ours = (page for page in pages if is_ours_to_write(self.root / page["file"]))
+        file, _, stamp = next(ours, ("", "", ""))
+        if not file and any(page["revision"].startswith(f"{card['worked']}-") for page in pages):
+            return
+        file = file or unused_name(self.root, f"{SESSIONS}/{session_page_stem(card)}")
+        page = self.page_of(card, turns, file)
+        if self.is_upkeep:
+            text = save_page(
+                self.store, self.root / file, session_page_text(page), True, is_redacted
+            )
+            page.body = text.partition("\n---\n\n")[2]
+            stamp = file_stamp(os.stat(self.root / file))
+            self.note_written(card, file, is_first=not any(own["stamp"] for own in pages))
+        self.index.put(page, file, stamp)
+
+    def page_of(self, card: Card, turns: list[Turn], file: str) -> Page:
+        query = "SELECT min(file) FROM sessions JOIN pages USING (project, session) WHERE name = ?"
+        source = self.index.value(query, source_of(card)) or ""
+        page = session_page(card, turns, unquote(file), Path(source).stem)
+        erasures = Erasures(self.store)  # a purge may have arrived, and not been carried out yet
+        page.title, page.body = map(erasures.removed_from, (page.title, page.body))
+        return page
+
+    def note_written(self, card: Card, file: str, is_first: bool) -> None:
+        self.written += 1
+        # Its vectors are due again. The old ones stay a while, so that their chunks aren't resent.
+        own = "SELECT id FROM pages WHERE project = ? AND file = ?"
+        self.index.rows(f"UPDATE vectors SET page = 0 WHERE page = ({own})", self.project, file)
+        if is_first:
+            entry = {"kind": "page", "session": card["session"], "path": file, "at": card["began"]}
+            append_to_log(self.store, self.project, WIKI_LOG, entry)
+
+    def learn_from(self, card: Card, turns: list[Turn]) -> None:
+        """All that earlier sessions taught is read only once one has something new."""
+        sightings = [*sightings_in(turns, bool(card.get("scripted")))]
+        if not self.lessons and has_news(self.store, card, sightings):
+            self.lessons = Lessons(self.store, self.project)
+        if self.lessons:
+            self.lessons.learn_from(card, sightings)
+
+
+class Wiki:
+    """What commands, the server and MCP all read through. Safe to share between threads."""
+
+    def __init__(self, store: Store, is_on_timer: bool = False) -> None:
+        self.store = store
+        self.is_on_timer = is_on_timer
+        self.stamps: dict[str, object] = {}  # each project's when it was last caught up
+        self.tended_at = 0
+        self.counted: dict[str, tuple[object, list[Event]]] = {}  # see `counted_events`
+
+    @contextlib.contextmanager
+    def index(self) -> Iterator[Index]:
+        index = Index(self.store)
+        try:
+            yield index
+        finally:
+            index.db.close()
+
+    def catch_up(
+        self, projects: Iterable[str] | None = None, rebuild: bool = False, is_thorough: bool = True
+    ) -> int:
+        """Upkeep: index what changed, learn, and write the pages that are due. Returns how many."""
+        projects = project_ids(self.store) if projects is None else [*dict.fromkeys(projects)]
+        return self.changing(
+            projects, lambda index, p: self.tend(index, p, is_thorough, rebuild), 600, rebuild
+        )
+
+    def changing(
+        self,
+        projects: list[str],
+        change: Callable[[Index, str], int],
+        patience: float,
+        rebuild: bool = False,
+    ) -> int:
+        """The one way to write to the index. One that is damaged or outdated is made again."""
+        try:
+            with exclusively(self.store, "indexing", patience), self.index() as index:
+                stamps = {project: self.stamp(project) for project in projects if self.is_on_timer}
+                if rebuild or not index.is_ready():
+                    self.stamps.clear()
+                    index.rebuild(projects)
+                count = sum(change(index, project) for project in projects)
+                index.db.commit()
+        except INDEX_DAMAGE as error:
+            lacks_table = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
+            if rebuild or (isinstance(error, sqlite3.OperationalError) and not lacks_table):
+                raise  # a full disk or a lock, which starting again would not cure
+            return self.changing(projects, change, patience, rebuild=True)
+        self.stamps |= stamps
+        return count
+
+    def feed(self, index: Index, project: str) -> int:
+        if index.update(project):
+            index.note_progress(project, tended="")
+        if (feed := Feed(index, project)).is_behind():
+            feed.run()
+        return 0
+
+    def tend(self, index: Index, project: str, is_thorough: bool, rebuild: bool = False) -> int:
+        feed = Feed(index, project, is_upkeep=True)
+        is_edited = index.update(project, is_thorough)
+        is_stale = is_edited or index.progress(project, "tended") != upkeep_stamp(
+            self.store, project
+        )
+        if is_stale or feed.is_behind() or feed.due_cards():
+            lacking = "SELECT 1 FROM pages WHERE project = ? AND session != '' AND revision = ''"
+            is_torn = is_edited and index.value(lacking, project)
+            feed.run(from_start=bool(is_torn), progress=show_progress if rebuild else None)
+            for taught in {project, *feed.lessons.other_projects} if feed.lessons else ():
+                index.update(taught)
+                write_recall_index(index, taught, anew=False)
+            index.note_progress(project, tended=upkeep_stamp(self.store, project))
+            index.db.commit()
+            write_front_page(index, project)
+        if feed.written:
+            with project_lock(self.store, project):
+                Ledger(self.store, project).save()  # after an import or a merge, no hook has yet
+        write_recall_index(index, project, anew=rebuild)
+        note_pages_since_purge(index, project)
+        return feed.written
+
+    def rewrite_session(self, card: Card) -> None:
+        """After something was added to its log that is no work."""
+        self.catch_up([card["project"]])
+        with exclusively(self.store, "indexing", 600), self.index() as index, index.db:
+            Feed(index, card["project"], is_upkeep=True).take(card, is_retold=True)
+
+    def stamp(self, project: str) -> object:
+        """Changes with any hook, and with any page that is added, removed or saved by renaming."""
+        root = self.store.path("pages", project)
+        writers = writers_of(self.store, project)
+        paths = [root, *(os.path.join(root, name) for name in list_folder(root)[:50])]
+        paths += [self.store.path("journal", project, writer, LEDGER_LOG) for writer in writers]
+        stats = [os.stat(path) for path in paths if os.path.exists(path)]
+        return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+
+    def is_current(self, projects: list[str]) -> bool:
+        """Found with no lock and no write. A server's timer sees to pages edited in place."""
+        if self.is_on_timer:
+            return all(self.stamp(project) == self.stamps.get(project) for project in projects)
+
+        def question(index: Index) -> bool:
+            is_behind = any(Feed(index, project).is_behind() for project in projects)
+            return not is_behind and not any(any(index.differences(p, False)) for p in projects)
+
+        with contextlib.suppress(*INDEX_DAMAGE):
+            return self.answer(question)
+        return False
+
+    def change_if_allowed(self, projects: list[str], change: Callable[[Index, str], int]) -> None:
+        """While upkeep has the index, or in a read-only sandbox, the index as it stands must do."""
+        try:
+            self.changing(projects, change, READERS_PATIENCE)
+        except Busy:
+            print("ai-memory: the newest work is still being indexed", file=sys.stderr)
+        except OSError as error:
+            is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
+            if not is_read_only or not os.path.exists(self.store.path("local", "index.sqlite")):
+                raise
+            print(f"ai-memory: the newest work may be missing: {cause_of(error)}", file=sys.stderr)
+
+    def ask(self, projects: list[str], question: Callable[[Index], Answer]) -> Answer:
+        """Index what is new, and put a question. It writes no page, and learns nothing."""
+        if not self.is_current(projects):
+            self.change_if_allowed(projects, self.feed)
+        for rebuild in (False, True):  # it may only be in the middle of being made
+            try:
+                return self.answer(question)
+            except INDEX_DAMAGE:
+                self.changing(projects, self.feed, 600, rebuild)
+        return self.answer(question)
+
+    def due_page(self, projects: list[str], path: str) -> Page | None:
+        """A session's page that upkeep has yet to write, or to bring up to date."""
+
+        def question(index: Index) -> Page | None:
+            query = (
+                "SELECT card, file FROM pages JOIN sessions USING (project, session) JOIN cards"
+                f" USING (session) WHERE key = ? AND path = ? AND is_due AND +{IN_PROJECTS}"
+            )
+            for text, file in index.rows(query, link_key(path), path, json.dumps(projects)):
+                feed = Feed(index, (card := json.loads(text))["project"])
+                if is_ours_to_write(feed.root / file):
+                    page = feed.page_of(card, split_turns(read_events(self.store, card)), file)
+                    return msgspec.structs.replace(page, body=redacted(page.body))
+            return None
+
+        return self.ask(projects, question)
+
+    def answer(self, question: Callable[[Index], Answer]) -> Answer:
+        with self.index() as index:
+            index.rows("BEGIN")  # so that no page goes from under the question
+            if not index.is_ready():
+                raise sqlite3.DatabaseError("it is not built yet")
+            return question(index)
+
+    def search(
+        self, scopes: list[Scope], query: str, limit: int, filters: Filters, expired: bool = False
+    ) -> list[Hit]:
+        """A period in the query means its dates, unless the other words are found only outside."""
+        query = query[:QUERY_CHARACTERS]  # its opening says what is wanted
+        if filters.since or filters.until or not (period := period_in(query)):
+            return self.hits(scopes, query, limit, filters, expired)
+        since, until = period_meant(period[0])
+        words = query.replace(period[0], " ")
+        words = words if terms_of(words) - terms_of(ABOUT_GOING_ON + " happen") else ""
+        dated = msgspec.structs.replace(filters, since=since, until=until)
+        hits = self.hits(scopes, words, limit, dated, expired)
+        return hits if hits or not words else self.hits(scopes, query, limit, filters, expired)
+
+    def hits(
+        self, scopes: list[Scope], query: str, limit: int, filters: Filters, expired: bool
+    ) -> list[Hit]:
+        members = {GLOBAL: FOREVER} | {k: v for scope in scopes for k, v in scope.members.items()}
+
+        def is_visible(row: sqlite3.Row) -> bool:
+            until = members.get(row["project"], 0)
+            is_ours = until == FOREVER or not row["session"] or row["date"] <= iso_time(int(until))
+            return is_ours and (
+                expired or not (row["superseded"] or has_expired(row["expires_at"]))
+            )
+
+        def question(index: Index) -> list[Hit]:
+            return fused_hits(Search(index, [*members], query, filters), limit, is_visible, meaning)
+
+        meaning = query_vector(self.store, query)  # before any lock is taken
+        return self.ask([*members], question)
+
+    def pages(self, scope: Scope, condition: str = "1", *values: object) -> list[Json]:
+        """A project's pages, newest first."""
+        members = [*scope.members]
+        order = f"{condition} ORDER BY date DESC"
+        rows = self.ask(members, lambda index: index.pages(members, order, *values))
+        fields = ("path", "title", "date", "session", "expires_at")
+        return [{**{k: row[k] for k in fields}, "pinned": bool(row["pinned"])} for row in rows]
+
+    def memories(self, projects: Iterable[str], dead_too: bool = False) -> list[Memory]:
+        """With what sessions have just asked to have kept, unless upkeep is at that already."""
+        members = [*projects]
+        if self.ask(members, lambda index: [p for p in members if Feed(index, p).due_cards()]):
+            self.change_if_allowed(members, lambda index, p: self.tend(index, p, is_thorough=False))
+        found = self.ask(members, lambda index: ranked_memories(index, members))
+        return [memory for memory, _ in found if dead_too or memory.is_live()]
+
+    def backlinks(self, scope: Scope, page: Page) -> list[Json]:
+        """Any project may link to a global page."""
+        key = link_key(page.path)
+        members = project_ids(self.store) if page.project == GLOBAL else [*scope.members, GLOBAL]
+        query = "SELECT project, path, title, date, target FROM links JOIN pages ON id = page"
+        query += f" WHERE +{IN_PROJECTS} AND links.key = ? ORDER BY date DESC"
+        links = self.ask(members, lambda index: index.rows(query, json.dumps(members), key))
+        named = {page.path, *(other["path"] for other in self.pages(scope, "key = ?", key))}
+        rows = (row for row in links if linked_page(row["target"], row["path"], named) == page.path)
+        return [*{(row["project"], row["path"]): dict(row) for row in rows}.values()]
+
+    def lint(self, scope: Scope) -> list[LintFinding]:
+        members = [*scope.members]
+        found = self.ask(project_ids(self.store), lambda index: [*lint_findings(index, members)])
+        for memory in self.memories(members):
+            if memory.conflicts_with:
+                detail = (
+                    f"it is similar to {', '.join(memory.conflicts_with)}, and may contradict it"
+                )
+                found.append(LintFinding("contradiction", memory.path, detail))
+        paths = {page["path"] for page in self.pages(scope)}
+        for said in MemoryLog(self.store, members).verdicts.values():
+            if said["signal"] in ("stale", "wrong") and said["path"] in paths:
+                detail = f"it was called {said['signal']}: {said['text'] or 'no reason given'}"
+                found.append(LintFinding("feedback_flagged", said["path"], detail))
+        return found
+
+
+def lint_findings(index: Index, projects: list[str]) -> Iterator[LintFinding]:
+    pages = sorted(index.pages(projects), key=lambda row: row["path"])
+    roots = (Path(index.store.path("pages", project)) for project in (*projects, GLOBAL))
+    files = {
+        link_key(file.name) for root in roots for file in root.rglob("*.*") if is_attachment(file)
+    }
+    for row in pages:
+        if row["problem"]:
+            yield LintFinding("unreadable", row["path"], row["problem"])
+        if has_expired(row["expires_at"]):
+            yield LintFinding("expired", row["path"], f"it expired on {row['expires_at'][:10]}")
+        yield from broken_links(index, row, projects, files)
+    yield from clashing_names(pages)
+    yield from unread_files(index.store, projects)
+
+
+def is_attachment(file: Path) -> bool:
+    return file.suffix.lower() != ".md" or file.name == FRONT_PAGE
+
+
+def broken_links(
+    index: Index, page: sqlite3.Row, projects: list[str], attachments: set[str]
+) -> Iterator[LintFinding]:
+    for target, key in index.rows("SELECT target, key FROM links WHERE page = ?", page["id"]):
+        named = index.rows("SELECT project, path FROM pages WHERE key = ?", key)
+        in_reach = (path for own, path in named if ":" in target or own in (*projects, GLOBAL))
+        if key not in attachments and not linked_page(target, page["path"], in_reach):
+            yield LintFinding("broken_link", page["path"], f"no page is called {target}")
+
+
+def clashing_names(pages: list[sqlite3.Row]) -> Iterator[LintFinding]:
+    """A vault may well have an index.md in each folder."""
+    titles: dict[str, sqlite3.Row] = {}
+    names: dict[str, str] = {}
+    for row in pages:
+        path = row["path"]
+        title = folded(row["title"])
+        first = row if row["session"] else titles.setdefault(title, row)
+        if first is not row and not title == first["key"] == row["key"]:
+            yield LintFinding("duplicate", path, f"{first['path']} has its title too")
+        is_unportable = any(UNPORTABLE.search(p.replace("%", "")) for p in row["file"].split("/"))
+        if is_unportable or names.setdefault(folded(row["file"]), path) != path:
+            yield LintFinding("unportable", path, "Windows or macOS cannot keep it under this name")
+
+
+def unread_files(store: Store, projects: list[str]) -> Iterator[LintFinding]:
+    for name in list_folder(store.path("pages")):
+        if name.lower().endswith(".md") and os.path.isfile(store.path("pages", name)):
+            remedy = f"move it into pages/{projects[0]} or pages/{GLOBAL}"
+            yield LintFinding("unreadable", f"../{name}", f"it is in no project; {remedy}")
+    for link in linked_pages(store, depth=2):
+        if link.split("/")[1] in projects:
+            yield LintFinding("unreadable", link.split("/", 2)[2], "links are not followed")
+
+
+# ==================================================================================================
+# Part 13. Upkeep
+#
+# Work on the whole store: maintenance, erasure, imports, sync, backups and checks. Each job can be
+# killed at any point and run again.
+# ==================================================================================================
+
+# --- Consolidation: merging equal memories, flagging similar ones, and sweeping -------------------
+
+SIMILAR = 0.5  # the share of two texts' terms that both have
+LONGEST_SERIES = 3  # more memories than this that are all alike are a list
+
+
+def pair_id(older: Memory, newer: Memory) -> str:
+    return digest(f"{older.text}\n{newer.text}")
+
+
+def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
+    """The memories of each change that the user undid, which is not made again."""
+    undone = (report for report in reports_of(log) if report.undone)
+    return {frozenset(change.ids) for report in undone for change in report.changes}
+
+
+def are_similar(terms: set[str], others: set[str]) -> bool:
+    """By their words alone. Whether they agree is for a person or a model to say."""
+    shared = len(terms & others)
+    return shared > 1 and shared >= SIMILAR * len(terms | others)
+
+
+def similar_pairs(memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
+    """Each in the order given. Only those that share one of their rarest terms are compared."""
+    terms = [terms_of(memory.text[:1000]) for memory in memories]
+    having = collections.defaultdict(list)
+    for number, own in enumerate(terms):
+        for term in own:
+            having[term].append(number)
+    for number, own in enumerate(terms):
+        rarest = sorted((having[term] for term in own if len(having[term]) > 1), key=len)
+        others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
+        similar = sorted(other for other in others if are_similar(own, terms[other]))
+        if len(similar) <= LONGEST_SERIES:
+            yield from ((memories[other], memories[number]) for other in similar if other < number)
+
+
+class Consolidation(Revision):
+    """It runs unasked, so it takes away no words that a person or a model hasn't judged."""
+
+    def __init__(self, wiki: Wiki, scope: Scope) -> None:
+        super().__init__(scope.store, scope.id, "consolidate")
+        self.scope = scope
+        # Pages that people filed elsewhere are theirs to arrange.
+        own = [m for m in wiki.memories(scope.members) if m.path.startswith(f"{MEMORIES}/")]
+        broken = {page["path"] for page in wiki.pages(scope, "problem != ''")}
+        log = MemoryLog(self.store, scope.members)
+        readable_ones = (memory for memory in own if memory.path not in broken)
+        self.memories = sorted(readable_ones, key=lambda memory: (memory.said, memory.path))
+        self.verdicts = {entry["of"]: entry for entry in log.entries["verdict"]}  # an LLM's
+        self.declined = declined_changes(log)
+        self.gone: set[str] = set()  # the paths of those merged or superseded
+        self.disputes: list[tuple[Memory, Memory]] = []
+
+    def plan(self) -> Self:
+        for equal in grouped(self.memories, lambda m: (exact_words(m.text), m.expires_at)).values():
+            kept = max(equal, key=lambda memory: (memory.rule, memory.pinned, len(memory.merged)))
+            for extra in equal:
+                if extra is not kept and {kept.id, extra.id} not in self.declined:
+                    self.merge(kept, extra)
+        stated = [m for m in self.memories if m.path not in self.gone and m.tier != "procedural"]
+        for older, newer in similar_pairs(stated):
+            is_open = not self.gone & {older.path, newer.path}
+            is_open = is_open and {older.id, newer.id} not in self.declined
+            if is_open and not self.follow_verdict(older, newer):
+                self.disputes.append((older, newer))
+        self.flag_disputes()
+        self.settle_disputes()
+        self.count_uses()
+        return self
+
+    def merge(self, kept: Memory, extra: Memory) -> None:
+        kept.merged = [*dict.fromkeys((*kept.merged, extra.id, *extra.merged))]
+        kept.pinned = kept.pinned or extra.pinned
+        kept.confirmed = max(kept.confirmed, extra.confirmed)
+        kept.confidence = max(kept.confidence, extra.confidence)
+        kept.uses = kept.uses + extra.uses
+        self.note("merged", f"{brief_text(extra)} into {brief_text(kept)}", kept, extra)
+        self.removed.append((extra.project, extra.path))
+        self.gone.add(extra.path)
+
+    def supersede(self, older: Memory, newer: Memory) -> None:
+        older.superseded_by = newer.link()
+        newer.supersedes = [*dict.fromkeys((*newer.supersedes, older.link()))]
+        self.note("superseded", f"{brief_text(older)} by {brief_text(newer)}", older, newer)
+        self.gone.add(older.path)
+
+    def unjudged_pairs(self) -> list[tuple[Memory, Memory]]:
+        flagged = [memory for memory in self.memories if memory.conflicts_with]
+        pairs = (
+            p for p in itertools.combinations(flagged, 2) if p[1].link() in p[0].conflicts_with
+        )
+        return [pair for pair in pairs if pair_id(*pair) not in self.verdicts]
+
+    def follow_verdict(self, older: Memory, newer: Memory) -> bool:
+        """Whether an LLM has settled the pair. It never retires a rule or a pinned memory."""
+        entry = self.verdicts.get(pair_id(older, newer), {})
+        is_as_certain = newer.confidence >= min(older.confidence, 0.8)
+        may_go = is_as_certain and newer.said > older.said and not older.stands()
+        if may_go and entry.get("verdict") == "repeats":
+            self.merge(newer, older)
+        elif may_go and entry.get("verdict") == "replaces":
+            self.supersede(older, newer)
+        elif entry.get("verdict") != "compatible":
+            return False
+        elif newer.link() in older.conflicts_with:
+            self.note("settled", f"{brief_text(older)} fits {brief_text(newer)}", older, newer)
+        else:
+            return True
+        for one, other in ((older, newer), (newer, older)):
+            one.conflicts_with = [link for link in one.conflicts_with if link != other.link()]
+        self.changes[-1].detail += f", as judged by {entry['model']}"
+        return True
+
+    def flag_disputes(self) -> None:
+        for pair in self.disputes:
+            unmarked = [(a, b) for a, b in (pair, pair[::-1]) if b.link() not in a.conflicts_with]
+            if unmarked and self.gone.isdisjoint(memory.path for memory in pair):
+                for one, other in unmarked:
+                    one.conflicts_with = [*one.conflicts_with, other.link()]
+                self.note("flagged", " is similar to ".join(map(brief_text, pair)), *pair)
+
+    def settle_disputes(self) -> None:
+        present = {memory.link() for memory in self.memories if memory.path not in self.gone}
+        for memory in self.memories:
+            if memory.link() in present and not present.issuperset(memory.conflicts_with):
+                memory.conflicts_with = [link for link in memory.conflicts_with if link in present]
+                self.note("settled", f"what was similar to {brief_text(memory)} has gone", memory)
+
+    def count_uses(self) -> None:
+        """The log has the true count. A page shows it as of the last consolidation."""
+        used = (m for m in self.memories if m.uses and m.path not in self.gone)
+        behind = [
+            m for m in used if read_page(self.scope, m.path).fields.get("uses") != str(m.uses)
+        ]
+        if behind:
+            self.note("counted", f"the use counts of {counted(len(behind), 'page')}", *behind)
+
+
+def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
+    with exclusively(wiki.store, "consolidation"):
+        wiki.catch_up([*scope.members])
+        report = Consolidation(wiki, scope).plan().carry_out(dry_run)
+    wiki.catch_up([*scope.members])
+    return report
+
+
+def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
+    """Global memories go by time alone, since no session is theirs."""
+    log = MemoryLog(scope.store, scope.members)
+    runs = [e for e in log.entries["revision"] if e["report"]["job"] == "consolidate"]
+    if not settings.auto or not (runs or log.entries["added"]):
+        return False
+    last = (runs[-1] if runs else log.entries["added"][0])["at"]
+    if now_ms() - last < settings.hours * 60 * MINUTE:
+        return False
+    return scope.id == GLOBAL or sessions_since(scope, last if runs else 0) >= settings.sessions
+
+
+def sessions_since(scope: Scope, at: int) -> int:
+    return sum(card["worked"] > at for card in scope.sessions())
+
+
+def forget_sweep(wiki: Wiki, scope: Scope, dry_run: bool) -> tuple[Report, list[str]]:
+    """Archive what has expired or grown cold. Returns the pages' names too."""
+    threshold = read_settings(wiki.store).decay.cold_threshold
+    with exclusively(wiki.store, "consolidation"):
+        sweep = Revision(scope.store, scope.id, "forget-sweep")
+        memories = wiki.memories(scope.members, dead_too=True)
+        standing = {memory.path for memory in memories if memory.stands()}
+        due = {m.path: f"its rank is {m.rank:.2f}" for m in memories if m.rank < threshold}
+        expired = wiki.pages(scope, "expires_at != '' AND expires_at < ?", iso_time(now_ms()))
+        due |= {page["path"]: f"it expired on {page['expires_at'][:10]}" for page in expired}
+        for path in sorted(due.keys() - standing):
+            sweep.archive(find_page(scope, path)[0], path, due[path])
+        report = sweep.carry_out(dry_run or not sweep.removed)
+    wiki.catch_up([*scope.members])
+    return report, [path for _, path in sweep.removed]
+
+
+def is_called(memory: Memory, name: str) -> bool:
+    return name in (memory.id, memory.path, memory.path[:-3]) or text_id(name) == memory.id
+
+
+def memories_matching(memories: list[Memory], words: str) -> list[Memory]:
+    named = [memory for memory in memories if is_called(memory, words)]
+    return named or [m for m in memories if words and words.casefold() in m.text.casefold()]
+
+
+def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
+    """By its id, its page, or words that only it has."""
+    memories = wiki.memories([*scope.members, GLOBAL], dead_too=True)
+    words = wanted.strip()
+    if not (found := memories_matching(memories, words)):
+        raise NotFound(f"no memory in {scope.name} matches that; `memories` lists their ids")
+    if len({memory.id for memory in found}) > 1:
+        ids = ", ".join(memory.id for memory in found[:10])
+        raise AiMemoryError(f"{len(found)} memories match; name one by its id: {ids}")
+    return min(found, key=lambda memory: memory.project == GLOBAL)
+
+
+# --- The bridge: Claude Code's and Codex's own memories -------------------------------------------
+
+BRIDGE_START = "<!-- ai-memory:bridge:start -->"
+BRIDGE_END = "<!-- ai-memory:bridge:end -->"
+BRIDGE_BLOCK = lazy_pattern(rf"(?s)\n?{BRIDGE_START}(?:(?!{BRIDGE_START}).)*?{BRIDGE_END}\n?")
+# It loads no more of MEMORY.md than this.
+CLAUDE_LINES = 200
+CLAUDE_BYTES = 25_000
+INDEX_LINE = lazy_pattern(r"\[[^\]]*\]\([^():]*\.md\)")
+CODEX_KNOWLEDGE = lazy_pattern(r"(?i)preference|profile|knowledge|failure|tips")
+CODEX_FOLDER = lazy_pattern(r"(?m)^(?:applies_to: *cwd=|cwd: *)([^;\n]+)")
+
+
+def claude_memory_folder(root: str) -> Path:
+    """Named after the main checkout, in UTF-16 units, with Java's hash where that is long."""
+    installer = INSTALLERS["claude-code"]
+    settings = as_dict(parse_object(read_file(str(installer.path()))))
+    if moved := first_text(settings, "autoMemoryDirectory"):
+        return Path(native_path(os.path.expanduser(moved)))
+    checkout = find_roots(root)[1]
+    path = plain_path(Repository(checkout).main_root if checkout else root)
+    units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
+    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+    if len(name) > 200:
+        code = functools.reduce(lambda code, unit: (code * 31 + unit) % 2**32, units, 0)
+        number = min(code, 2**32 - code)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"
+        places = (digits[number // 36**place % 36] for place in reversed(range(6)))
+        name = f"{name[:200]}-{''.join(places).lstrip('0')}"
+    return Path(native_path(str(installer.path().parent / "projects" / name / "memory")))
+
+
+def notes_in(text: str) -> Iterator[tuple[str, str]]:
+    """Each list item or paragraph of some Markdown, with the heading that it stands under."""
+    heading = ""
+    for piece in re.split(r"(?m)\n[^\S\n]*\n(?!\s)|\n(?=[-*+] |\d+\. |#)|(?<=\n)(?=#)", text):
+        if piece.startswith("#"):
+            heading, _, piece = piece.partition("\n")
+        note = re.sub(r"\A(?:[-*+]|\d+\.) +|(?: ?\[Task \d+\]){1,20}\Z", "", piece.strip())
+        if len(terms_of(note[:300])) > 1:
+            yield heading.strip("# "), note
+
+
+def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
+    """A model wrote it, so it is less certain than the user's words, and never a rule."""
+    text = scrub(text, PAGE_BYTES - FRONT_MATTER_CHARACTERS).strip()
+    known = typing.cast(MemoryType, kind) if kind in typing.get_args(MemoryType) else None
+    memory = stated_memory(text, False, known)
+    memory.confidence = 0.7
+    memory.date = page.date
+    memory.source_agent = agent
+    memory.source_words = f"imported from {page.path}"
+    return memory
+
+
+def claude_memories(folder: Path) -> Iterator[Memory]:
+    for name, entry in sorted(page_files(str(folder)), key=lambda found: found[0]):
+        page = load_page("", name, entry.path)
+        if name.lower() == "memory.md":
+            notes = (note for _, note in notes_in(BRIDGE_BLOCK.sub("\n", page.body)))
+            own = (note for note in notes if not INDEX_LINE.match(note))
+            yield from (foreign_memory(page, "claude-code", note) for note in own)
+        elif text := page.body.strip() or first_text(page.fields, "description"):
+            about = as_dict(page.fields.get("metadata")) | page.fields
+            memory = foreign_memory(page, "claude-code", text, first_text(about, "type").lower())
+            memory.topic = digest(f"claude-code {name}", 6)  # a later version replaces this one
+            yield memory
+
+
+def codex_memories(scope: Scope) -> Iterator[Memory]:
+    """Codex keeps all projects together. Only what it filed under this one, or none, is taken."""
+    for name in ("memory_summary.md", "MEMORY.md", "raw_memories.md"):
+        file = native_path(os.path.join(CODEX.folder(), "memories", name))
+        if not os.path.isfile(file):
+            continue
+        page = load_page("", name, file)
+        for group in re.split(r"(?mi)^(?=# Task Group|## Thread)", page.body):
+            if is_about_project(group, scope):
+                yield from memories_in_group(page, group)
+
+
+def is_about_project(group: str, scope: Scope) -> bool:
+    if not (named := CODEX_FOLDER.search(group)):
+        return True
+    folders = re.split(r", | and (?:cwd=)?", named[1])
+    return any(Project(scope.store, folder.strip(" `")).id == scope.id for folder in folders)
+
+
+def memories_in_group(page: Page, group: str) -> Iterator[Memory]:
+    for heading, note in notes_in(group.partition("## What's in Memory")[0]):
+        if CODEX_KNOWLEDGE.search(heading) or not re.search("(?m)^## ", group):
+            yield foreign_memory(page, "codex", note, "user" if "User" in heading else "")
+
+
+class ClaudeMemoryFile(SettingsFile):
+    language = "text"
+
+    def parse(self) -> Json:
+        text = self.text.replace("\r\n", "\n")
+        if text.count(BRIDGE_START) != len(BRIDGE_BLOCK.findall(text)):
+            raise ValueError(f"it has {BRIDGE_START} without {BRIDGE_END}")
+        return {"text": text}
+
+    def new_text(self) -> str:
+        return self.with_its_newlines(self.settings["text"])
+
+    def show(self, memories: list[Memory]) -> int:
+        """Our block goes last, so that it never pushes a line of theirs past the limits."""
+        own = BRIDGE_BLOCK.sub("", self.before["text"])
+        if own and not own.endswith("\n"):
+            own += "\n"
+        lines = [f"- {as_inert(one_line(memory.text, 200))}" for memory in memories[:CLAUDE_LINES]]
+        while lines:
+            more = f"{len(memories) - len(lines)} more: `ai-memory memories` lists them."
+            more = more if len(lines) < len(memories) else "Edit these with `ai-memory`, not here."
+            block = "\n".join(("", BRIDGE_START, "## From ai-memory", *lines, more, BRIDGE_END, ""))
+            self.settings["text"] = text = own + block
+            if text.count("\n") <= CLAUDE_LINES and len(utf8(self.new_text())) <= CLAUDE_BYTES:
+                return len(lines)
+            lines.pop()
+        self.settings["text"] = BRIDGE_BLOCK.sub("", self.before["text"])
+        return 0
+
+
+class Bridge:
+    def __init__(self, wiki: Wiki, scope: Scope) -> None:
+        if not scope.checkout.root:
+            raise AiMemoryError("the bridge works on this folder's project; run it there")
+        self.wiki = wiki
+        self.scope = scope
+        self.store = scope.store
+        self.folder = claude_memory_folder(scope.checkout.root)
+
+    def shared(self) -> list[Memory]:
+        """All but what Claude Code has from itself."""
+        memories = self.wiki.memories([*self.scope.members, GLOBAL])
+        imported = (m for m in memories if m.source_words.startswith("imported from "))
+        theirs = {memory.id for memory in imported if memory.source_agent == "claude-code"}
+        return [memory for memory in memories if memory.id not in theirs]
+
+    def their_memories(self) -> dict[str, Memory]:
+        """By their texts' ids, without what was purged here."""
+        erasures = Erasures(self.store)
+        ours = (marker for marker in erasures.markers if marker["sum"] == digest(self.scope.id))
+        purged = {name for marker in ours for name in marker.get("memories", ())}
+        found = [*claude_memories(self.folder), *codex_memories(self.scope)]
+        since = iso_time(erasures.purged_at(self.scope.id))
+        allowed = (m for m in found if erasures.removed_from(m.text) == m.text and m.date > since)
+        return {text_id(m.text): m for m in allowed if text_id(m.text) not in purged}
+
+    def new_memories(self) -> list[Memory]:
+        """Nothing that we have or once had, even where an agent has copied it out of our block."""
+        known = MemoryLog(self.store, [*self.scope.members, GLOBAL]).added
+        known |= {text_id(as_inert(one_line(memory.text, 200))) for memory in self.shared()}
+        versions = {m.topic: m.id for m in self.wiki.memories(self.scope.members) if m.topic}
+        # A topic file may go back to what it once said.
+        theirs = self.their_memories().items()
+        return [m for n, m in theirs if n not in known or versions.get(m.topic, n) != n]
+
+    def take_in(self, dry_run: bool) -> list[Memory]:
+        if not may_capture(self.scope.checkout):
+            raise AiMemoryError(f"capture is off in {self.scope.name}, so nothing was imported")
+        new_memories = self.new_memories()
+        if dry_run:
+            return new_memories
+        earlier = {m.topic: m for m in self.wiki.memories(self.scope.members) if m.topic}
+        replaced = Revision(self.scope.store, self.scope.id, "bridge")
+        for memory in new_memories:
+            name_project(self.scope)
+            add_memory(self.store, self.scope.id, memory, False, parse_time(memory.date))
+            if (old := earlier.get(memory.topic)) and not old.stands():
+                replaced.archive(old.project, old.path, "Claude Code has rewritten it")
+        replaced.carry_out(dry_run=not replaced.removed)
+        self.wiki.catch_up([self.scope.id])
+        return new_memories
+
+    def give_out(self, apply: bool) -> tuple[ClaudeMemoryFile, int]:
+        """Their file is backed up once, when our block first enters it."""
+        file = ClaudeMemoryFile(self.folder / "MEMORY.md")
+        shown = file.show(self.shared())
+        if apply and file.is_changed():
+            file.save(backs_up=BRIDGE_START not in file.text)
+        return file, shown
+
+
+def renew_our_block(wiki: Wiki, scope: Scope) -> None:
+    """After a purge. Claude Code's file is touched only if the user has had us write there."""
+    if scope.checkout.root:
+        bridge = Bridge(wiki, scope)
+        if BRIDGE_START.encode() in read_file(str(bridge.folder / "MEMORY.md")):
+            bridge.give_out(apply=True)
+
+
+def run_bridges(wiki: Wiki, scope: Scope) -> None:
+    """For a project that had a hook just now, in a checkout that is on this machine."""
+    cards = Ledger(wiki.store, scope.id).cards.values()
+    for place in {card["place"] for card in cards if now_ms() - card["seen"] < PAGE_INTERVAL}:
+        here = find_scope(wiki.store, cwd=place) if os.path.isdir(place) else None
+        if here and here.id == scope.id and may_capture(here.checkout):
+            bridge = Bridge(wiki, here)
+            bridge.take_in(dry_run=False)
+            bridge.give_out(apply=INSTALLERS["claude-code"].is_present())
 
 
 # --- Consulting the providers: a little in each run, with no lock held that anyone waits for ------
@@ -16603,6 +17048,7 @@ def embed_pages(wiki: Wiki, embedder: Embedder) -> None:
     """Newest first. The page of a session that is in mid-turn changes too often."""
     query = (
         "SELECT * FROM pages WHERE id NOT IN (SELECT page FROM vectors WHERE space = ?)"
+        " AND stamp != ''"
         " AND NOT (revision LIKE '%-working-open' AND CAST(revision AS INT) > ?) ORDER BY date DESC"
     )
     values = embedder.space(), now_ms() - HOLD_TIME
@@ -16625,17 +17071,13 @@ def consult_providers(wiki: Wiki, jobs: list[ProviderJob]) -> None:
                         job(wiki, provider)
 
 
-# ==================================================================================================
-# Part 11. Upkeep
-#
-# Work on the whole store: maintenance, erasure, imports, sync, backups and checks. Each job can be
-# killed at any point and run again.
-# ==================================================================================================
-
 # --- Maintenance: all the slow work that hooks leave for later ------------------------------------
 
 
-def maintain(wiki: Wiki) -> int:
+PAGES_CHECKED_EVERY = 60 * MINUTE  # all of them, by the runs that hooks start
+
+
+def maintain(wiki: Wiki, is_thorough: bool = True) -> int:
     """Do what hooks leave for later. Returns how many session pages were written."""
     store = wiki.store
     store.check_format()
@@ -16645,7 +17087,14 @@ def maintain(wiki: Wiki) -> int:
             if "." not in name:
                 finish_backlog(store, name)
     sweep_known_values(store)
-    written = wiki.catch_up()
+    checked = store.path("local", "pages-checked")
+    if (
+        is_thorough := is_thorough
+        or not os.path.exists(checked)
+        or now_ms() - changed_at(checked) > PAGES_CHECKED_EVERY
+    ):
+        replace_file(checked, b"")
+    written = wiki.catch_up(is_thorough=is_thorough)
     jobs: list[ProviderJob] = [(Llm, summarise_sessions), (Embedder, embed_pages)]
     if written or now_ms() - wiki.tended_at > MINUTE:  # a server comes by every few seconds
         wiki.tended_at = now_ms()
@@ -16725,11 +17174,6 @@ def drop_checkpoints(store: Store) -> None:
         checkpoint.unlink(missing_ok=True)
 
 
-def torn_pages(ledger: Ledger) -> list[tuple[Path, str]]:
-    cards = (card for card in ledger.cards.values() if card["project"] == ledger.project)
-    return [*SessionPages(ledger.store, ledger.project, {}).torn(filter(has_work, cards))]
-
-
 def mend_store(wiki: Wiki, is_thorough: bool) -> None:
     """Derive again what a power cut has damaged. Only a torn ledger says that it lacks lines."""
     store = wiki.store
@@ -16766,41 +17210,6 @@ class Erasure(msgspec.Struct):
     what: str
     takes: list[str]  # a line for each thing that would go
     carry_out: Callable[[], int]  # which returns how many files it changed
-
-
-def erasure_state(store: Store) -> str:
-    """The file that lists the markers which this store has carried out."""
-    return store.path("local", "erased.json")
-
-
-def pages_since_purge(store: Store, project: str) -> set[str]:
-    return {e["sum"] for e in read_log(store, project, WIKI_LOG) if e["kind"] == "since-purge"}
-
-
-def files_older_than(index: Index, project: str, at: int) -> set[str]:
-    root = Path(index.store.path("pages", project))
-    files = {str(root / row["file"]) for row in index.pages([project], "date <= ?", iso_time(at))}
-    # Attachments too, and with a second to spare, since a backup keeps no fractions.
-    return files | {
-        str(f) for f in root.rglob("*") if f.is_file() and changed_at(str(f)) < at + 1000
-    }
-
-
-def note_pages_since_purge(index: Index, projects: list[str]) -> None:
-    """Log those that look older, or a store that learns of the purge later would erase them."""
-    store = index.store
-    erasures = Erasures(index.store)
-    purged = {project: at for project in projects if (at := erasures.purged_at(project))}
-    if not purged:
-        return
-    done = as_dict(parse_object(read_file(erasure_state(store)))).get("ids", ())
-    if any(marker["id"] not in done for marker in erasures.markers):
-        return
-    for project, at in purged.items():
-        files = files_older_than(index, project, at)
-        if sums := {*map(file_digest, files)} - pages_since_purge(store, project):
-            entries = ({"kind": "since-purge", "sum": s, "at": max(now_ms(), at + 1)} for s in sums)
-            append_to_log(store, project, WIKI_LOG, *entries)
 
 
 def add_markers(store: Store, markers: Iterable[Json]) -> None:
@@ -17008,7 +17417,9 @@ def lines_changed_by(
 
 def secrets_in_store(store: Store) -> dict[str, int]:
     """Those that today's redactor would take out."""
-    return lines_changed_by(store, lambda e: with_texts(e, TEXT_FIELDS, redacted), redacted, "*.md")
+    return lines_changed_by(
+        store, lambda e: with_texts(e, TEXT_FIELDS, redacted), cleaned_page, "*.md"
+    )
 
 
 def listed_lines(found: dict[str, int]) -> list[str]:
@@ -17197,8 +17608,9 @@ class Eraser:
         if file.name == FRONT_PAGE:  # one that was edited is never written again
             clean = self.without_erased_sessions(clean)
         if self.is_due_for_redaction(file):
-            clean = redacted(clean)
-        name = self.erasures.removed_from(file.name)
+            clean = cleaned_page(clean)
+        is_named_by_us = SESSION_PAGE_NAME.fullmatch(file.name)
+        name = file.name if is_named_by_us else self.erasures.removed_from(file.name)
         if is_retold:
             clean = MODEL_LINE.sub("", clean)
         if clean != text and is_untouched(file):  # its title and summary may hold cut copies
@@ -17278,6 +17690,7 @@ class ValueEraser(Eraser):
             )
 
     def clean(self, files: list[Path]) -> int:
+        self.changed_memories: set[str] = set()  # by their projects
         for file in filter(Path.is_file, files):
             if file.suffix == ".jsonl":
                 self.clean_log(file, 0)
@@ -17285,6 +17698,8 @@ class ValueEraser(Eraser):
                 self.clean_page(file, is_retold=False)
         if self.count or any(file.suffix == ".json" for file in files):
             self.clean_local()
+        for project in self.changed_memories:
+            leave_notice(self.store, project, "a secret was taken out of a memory; see `memories`")
         return self.count
 
     def cleaned(self, entry: Json) -> Json:
@@ -17307,6 +17722,8 @@ class ValueEraser(Eraser):
             if is_untouched(file) and clean != text:  # it is written again, without cut copies
                 clean = re.sub(r"(?m)^revision: .*\n", "", clean, count=1)
             name = self.cleaned_name(file.name)
+            if clean != text and file.parent.name == MEMORIES:
+                self.changed_memories.add(file.parent.parent.name)
             if (clean, name) != (text, file.name):
                 self.rewrite_page(file, clean, name, ("utf-8", "surrogateescape"))
 
@@ -17589,15 +18006,18 @@ def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
 
 
 def private_namesake(store: Store, folder: str) -> str:
-    """For a folder that is gone, one beside it with capture off, which may be it renamed."""
+    """For a folder that is gone, one near it with capture off, which may be it renamed or moved."""
     if os.path.isdir(folder) or not os.path.isabs(folder):
         return ""
     parent = next(filter(os.path.isdir, self_and_parents(folder)), "")
+    name = os.path.basename(folder)
+    places = [here for here in self_and_parents(os.getcwd()) if os.path.basename(here) == name]
     with contextlib.suppress(PermissionError):
-        for name in list_folder(parent):
-            beside = os.path.join(parent, name)
-            if marker_in(beside) and not allows_capture(Project(store, beside)):
-                return name
+        beside = [os.path.join(parent, other) for other in list_folder(parent)]
+        places += beside + [os.path.join(other, name) for other in beside]
+    for place in places:
+        if marker_in(place) and not allows_capture(Project(store, place)):
+            return os.path.basename(place)
     return ""
 
 
@@ -18133,14 +18553,6 @@ def is_much_of(lost: list[str], pages: list[str]) -> bool:
     return any(n >= FEWEST_LOST_IN_PROJECT and 2 * n > had[project] for project, n in gone.items())
 
 
-def linked_pages(store: Store, depth: int) -> list[str]:
-    """The links among the pages that are at least so many folders down, and aren't followed."""
-    projects = (Path(store.path("pages", name)) for name in list_folder(store.path("pages")))
-    files = (file for project in projects for file in (project, *project.rglob("*")))
-    links = (file.relative_to(store.folder) for file in files if file.is_symlink())
-    return sorted(link.as_posix() for link in links if len(link.parts) > depth)
-
-
 def sync_state_path(store: Store) -> str:
     """Not in local/, which may be deleted. Format 1 has it there."""
     old = store.path("local", "sync.json")
@@ -18499,7 +18911,8 @@ class Sync:
         text = data.decode("utf-16" if is_wide else "utf-8", "replace")
         if "\0" in text:  # in an image, all looks random
             return any(pattern.search(text) for pattern in (PRIVATE_KEY, *TOKENS.values()))
-        return holds_secret(text) or holds_secret(path.split("/", 2)[-1])
+        clean = cleaned_page(text) if path.lower().endswith(".md") else redacted(text)
+        return clean != ESCAPES.sub("", text) or holds_secret(path.split("/", 2)[-1])
 
     def send(self, tip: str) -> None:
         ours = self.files()
@@ -19222,7 +19635,7 @@ class Doctor:
 
 
 # ==================================================================================================
-# Part 12. Operations
+# Part 14. Operations
 #
 # Operations is all that can be asked of one project. It owns the scope, the capture policy, locks
 # and indexing, so that an operation has one effect whoever asks for it.
@@ -19238,29 +19651,30 @@ class SessionEntry(msgspec.Struct):
     last_active: str
     status: str
     title: str
-    handed_from: str  # the id of the session whose handoff it got
-    page: str
+    handed_from: str = ""  # the id of the session whose handoff it got
+    page: str = ""
 
 
-def session_entry(card: Card, cards: dict[str, Card], pages: dict[str, Any]) -> SessionEntry:
-    """`pages` has each session's title and page."""
-    sources = [cards[key] for key in card.get("lineage", [])[:1] if key in cards]
-    title, page = pages.get(own := handoff_id(card), ("", ""))
-    return SessionEntry(
-        id=own,
-        agent=card["agent"],
-        began=iso_time(card["began"]),
-        last_active=iso_time(card["worked"]),
-        status=condition_of(card).strip(" ()") or "ended",
-        title=title or card.get("title", ""),
-        handed_from=handoff_id(sources[0]) if sources else "",
-        page=page or "",
+def status_words(condition: str) -> str:
+    return condition.strip(" ()") or "ended"
+
+
+def session_entries(index: Index, members: dict[str, float]) -> list[SessionEntry]:
+    """Only a session that never ended needs its card, to see whether its agent is still there."""
+    began, worked = (
+        f"strftime('%Y-%m-%dT%H:%M:%SZ', {at} / 1000, 'unixepoch')" for at in ("began", "worked")
     )
-
-
-def count_events(store: Store, projects: Iterable[str]) -> int:
-    logs = (log for project in projects for log in session_logs(store, project))
-    return sum(log.read_bytes().count(b"\n") for log in logs)
+    query = f"""
+        SELECT session, agent, {began}, {worked}, status, title,
+            iif(source = '', '', ifnull((SELECT session FROM sessions WHERE name = s.source), '')),
+            ifnull((SELECT max(path) FROM pages WHERE project = ?1 AND session = s.session), ''),
+            iif(ended, NULL, (SELECT card FROM cards WHERE session = s.session))
+        FROM sessions AS s WHERE project = ?1 AND began <= ?2 ORDER BY worked DESC"""
+    entries = []
+    for *fields, card in (row for member in members.items() for row in index.rows(query, *member)):
+        entries.append(entry := SessionEntry(*fields))
+        entry.status = status_words(condition_of(json.loads(card)) if card else entry.status)
+    return entries
 
 
 def project_entries(wiki: Wiki) -> list[Json]:
@@ -19277,19 +19691,6 @@ def project_entries(wiki: Wiki) -> list[Json]:
         entry = {"id": project.id, "name": project.name, **counts, "last_active": when}
         entries.append(entry | {"folders": folders_of(ledger)})
     return sorted(entries, key=lambda entry: str(entry["last_active"]), reverse=True)
-
-
-def folders_of(ledger: Ledger) -> list[str]:
-    """Those that its sessions were in, the latest first."""
-    cards = sorted(ledger.cards.values(), key=lambda card: card["seen"], reverse=True)
-    places = dict.fromkeys(card["place"] for card in cards if card["place"])
-    return [checkout_folder(ledger.store, place) for place in places]
-
-
-def session_logs(store: Store, project: str) -> Iterator[Path]:
-    for writer in writers_of(store, project):
-        logs = Path(store.path("journal", project, writer)).glob("*.jsonl")
-        yield from (log for log in logs if log.name not in PROJECT_LOGS)
 
 
 def observations(store: Store, card: Card) -> list[Json]:
@@ -19309,7 +19710,6 @@ def observations(store: Store, card: Card) -> list[Json]:
 
 # --- Handoffs by hand: showing, choosing, writing and withdrawing them ----------------------------
 
-WRITTEN_BYTES = 16 * 1024
 NOTE_BYTES = 3000  # of a person's note, which leaves the account and the rules their room
 
 
@@ -19374,39 +19774,10 @@ def handoff_text(
     return without_known(write_handoff(sessions, card, budget, condition_of(card), live, frame))
 
 
-def budget_of_command(store: Store, sessions: list[list[Turn]], is_full: bool) -> Budget:
-    chosen = store.handoff_budget()
-    return Budget(UNLIMITED, UNLIMITED) if is_full else handoff_budget(chosen, sessions)
-
-
-def choose_handoff(offer: Offer, card: Card) -> None:
-    """After every earlier choice too, though that was made in the same millisecond."""
-    ledger = offer.ledger
-    choices = (at for at, _ in ledger.chosen.values())
-    after = max(ledger.delivered.get(card["session"], 0), ledger.worked(card), *choices)
-    entry: LedgerEntry = {"kind": "use", "card": card, "after": after, "place": offer.project.place}
-    with project_lock(offer.store, offer.project.id):
-        append_to_ledger(offer.store, offer.project.id, entry)
-
-
-def close_handoff(offer: Offer, card: Card, why: str, by: str = "") -> None:
-    """Make it stop being pending. The caller holds the project's lock."""
-    sessions = {card["session"]: offer.ledger.worked(card)}
-    entry: LedgerEntry = {"kind": "close", "sessions": sessions, "why": why, "by": by}
-    append_to_ledger(offer.store, offer.project.id, entry)
-
-
 def written_event(text: str) -> Event:
     if not text.strip() or len(utf8(text)) > WRITTEN_BYTES:
         raise AiMemoryError(f"a handoff needs some text, and at most {WRITTEN_BYTES // 1024} KiB")
     return {"kind": "written", "text": scrub(plain_newlines(text), WRITTEN_BYTES).strip()}
-
-
-def append_to_session(store: Store, card: Card, event: Event) -> None:
-    event = {**event, "id": new_id(), "at": max(now_ms(), card["seen"] + 1)}
-    log = store.path("journal", card["project"], store.writer(), card["session"] + ".jsonl")
-    with Session(store, card["session"].partition("+")[0]):
-        append_entries(store, log, [event])
 
 
 def own_note(store: Store, card: Card) -> Event:
@@ -19426,13 +19797,6 @@ def statements_shown(sessions: list[list[Turn]], handoff: str) -> list[str]:
     texts = dict.fromkeys((*rules, *others, *items))
     openings = {text: " ".join(LAYOUT.sub("", text[:80]).split())[:40] for text in texts}
     return [text for text in texts if openings[text] in shown and STRUCK_OUT not in text]
-
-
-def handoff_markdown(summary: str, steps: list[str], questions: list[str], files: list[str]) -> str:
-    lists = {"Next steps": steps, "Open questions": questions, "Files": files}
-    parts = [summary.strip() and f"## State\n{summary.strip()}"]
-    parts += [f"## {title}\n- " + "\n- ".join(items) for title, items in lists.items() if items]
-    return "\n".join(parts)
 
 
 # --- A task by itself: as a file for someone else, or as another agent's first request ------------
@@ -19791,13 +20155,6 @@ def known_sum(numbers: Iterable[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-def grouped(items: Iterable[Answer], key: Callable[[Answer], Any]) -> dict[Any, list[Answer]]:
-    groups = collections.defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
-
-
 def plan_states(changes: list[Event]) -> list[tuple[str, str]]:
     """Each item's text and status, as often as it was set."""
     names = {event["task"]: event["text"] for event in changes if event.get("text")}
@@ -20069,7 +20426,7 @@ class Operations:
 
     def reindex(self) -> None:
         """After every write, so that the next hook and the next question see it."""
-        self.wiki.catch_up([*self.scope.members, GLOBAL])
+        self.wiki.catch_up([*self.scope.members, GLOBAL], is_thorough=False)
 
     def ask(self, question: Callable[[Index], Answer]) -> Answer:
         return self.wiki.ask([*self.scope.members], question)
@@ -20132,14 +20489,23 @@ class Operations:
     # Sessions
 
     def sessions(self) -> list[SessionEntry]:
-        cards = {card["session"]: card for card in self.scope.sessions()}
-        query = (
-            "SELECT session, sessions.title, path FROM sessions LEFT JOIN pages"
-            f" USING (project, session) WHERE {IN_PROJECTS} ORDER BY path"
-        )
-        rows = self.ask(lambda index: index.rows(query, json.dumps([*self.scope.members])))
-        pages = {session: (title, path) for session, title, path in rows}
-        return [session_entry(card, cards, pages) for card in cards.values()]
+        """Newest first. Those that the index has yet to get are among the ledger's recent ones."""
+        members = self.scope.members
+        entries = {e.id: e for e in self.ask(lambda index: session_entries(index, members))}
+        cards = self.scope.ledger.cards.values()
+        unindexed = (card for card in cards if has_work(card) and handoff_id(card) not in entries)
+        lacking = [
+            SessionEntry(
+                handoff_id(card),
+                card["agent"],
+                iso_time(card["began"]),
+                iso_time(card["worked"]),
+                status_words(condition_of(card)),
+                card.get("title", ""),
+            )
+            for card in unindexed
+        ]
+        return sorted([*lacking, *entries.values()], key=lambda e: e.last_active, reverse=True)
 
     def session(self, wanted: str) -> Card:
         """By its id, or without one the last that ended."""
@@ -20162,6 +20528,7 @@ class Operations:
             with project_lock(store, scope.id):
                 close_handoff(offer, card, "cancelled")
         activity = Activity(card, read_events(store, card), {})
+        self.reindex()
         paths = [page["path"] for page in self.pages("session = ?", handoff_id(card))]
         page = max(paths, key=lambda path: (len(path), path), default="")  # "-2" is later
         due = scope.offer(checkout=checkout_of(card)).due()
@@ -20384,11 +20751,11 @@ class Operations:
         """By its path, or else as the best hit for a query."""
         if not path and not query:
             raise AiMemoryError("give a page's path, or a query")
-        self.ask(lambda index: None)  # a session's page may be due
         hits = [] if path else self.search(query, 1)
         if not path and not hits:
             raise NotFound(f"no page in {self.scope.name} matches {query!r}")
-        page = read_page(self.scope, path or hits[0].path)
+        path = page_name(path or hits[0].path)
+        page = self.wiki.due_page([*self.scope.members], path) or read_page(self.scope, path)
         if self.caller is not None:  # a person's editor may have put a secret there
             page.body = redacted(page.body)
         return page
@@ -20640,7 +21007,7 @@ def pages_where(pages: list[Json], is_wanted: Callable[[str], bool]) -> list[Jso
 
 
 # ==================================================================================================
-# Part 13. Front ends
+# Part 15. Front ends
 #
 # MCP, the web and the command line parse, call Operations and print. A Tool, a route or a Command
 # is one function under one decorator. Their names, arguments and JSON are released, and only grow.
@@ -22308,13 +22675,15 @@ def page_linker(site: Site, page: Page) -> Callable[[str], Json]:
 def line_of_passage(body: str, number: int, terms: list[str]) -> int:
     """The line with that passage's first match, or -1."""
     passage = "".join(passages_of(body)[number - 1 : number]) if number else ""
-    lines = [line for line in passage.splitlines() if line.strip()]
+    lines = [line for line in TURN_LINE.sub("", passage).splitlines() if line.strip()]
     matching = [line for line in lines if not terms_in(line).isdisjoint(terms)] or lines
     start = body.find(lines[0]) if lines else -1
     return body.count("\n", 0, body.find(matching[0], start)) if start >= 0 else -1
 
 
 def page_view(site: Site, path: str) -> View:
+    if site.wiki.due_page([*site.project.scope.members], page_name(path)):
+        site.project.reindex()  # its editor needs the file
     page = site.project.page(path)
     home = site.project.globally() if page.project == GLOBAL else site.project
     source = home.page_source(page.path)
@@ -22323,7 +22692,7 @@ def page_view(site: Site, path: str) -> View:
     first, _, rest = page.body.partition("\n")
     body = f"\n{rest}" if first == f"# {as_literal(page.title)}" else page.body  # it stands above
     session = first_text(page.fields, "session_id")
-    summary = body.partition("\n## Conversation\n")[0]
+    summary = body.partition(f"\n{CONVERSATION_HEADING}\n")[0]
     if session and len(body) > PART_CHARACTERS and hit_line <= summary.count("\n"):
         body = summary  # the session's view has the rest, in parts
     file = plain_path(str(find_page(home.scope, page.path)[1]))
@@ -22781,6 +23150,17 @@ def as_route(method: str, path: str) -> Callable[[Answer], Answer]:
     return register
 
 
+class UnheardHook(Hook):
+    def inject(self, session: Session, home: Project, last_seen: int) -> str:
+        """Nothing can be told to this caller, but its prompt may take the task that it holds."""
+        is_awaited = self.event == "user-prompt-submit" and "holds" in session.card
+        if is_awaited and self.request():
+            delivery = Delivery(session, home)
+            delivery.is_heard = False
+            delivery.at_prompt(self.request(), now_ms())
+        return ""
+
+
 class Request:
     """One request that has passed the server's guards."""
 
@@ -22838,14 +23218,16 @@ class Request:
     def limit(self, default: int) -> int:
         return msgspec.convert(self.query.get("limit", default), Limit, strict=False)
 
-    def remote_hook(self, query: dict[str, str], payload: Json | None) -> Hook:
+    def remote_hook(
+        self, query: dict[str, str], payload: Json | None, kind: type[Hook] = UnheardHook
+    ) -> Hook:
         if payload is None:
             raise AiMemoryError(BAD_PAYLOAD)
         flags = {"--event": query.get("event", ""), "--agent": query.get("agent", "other")}
         fallbacks: Json = {key: query[key] for key in ("session_id", "ingest_key") if key in query}
         cwd = first_text(payload, *CWD_FIELDS) or query.get("cwd")
         payload = {**fallbacks, **payload, "cwd": checked_folder(cwd or NO_FOLDER)}
-        hook = Hook(self.store, flags, payload, is_remote=True)
+        hook = kind(self.store, flags, payload, is_remote=True)
         if not cwd and (name := project_named_in(query)):
             named = find_scope(self.store, name, create=True).checkout
             project = hook.project
@@ -22857,7 +23239,7 @@ class Request:
 
     @as_route("POST", "/hook")
     def hook(self) -> Response:
-        self.remote_hook(self.query, parse_object(self.body)).run(injects=False)
+        self.remote_hook(self.query, parse_object(self.body)).run()
         return Response(202, "queued")
 
     @as_route("POST", "/hook/batch")
@@ -22868,9 +23250,7 @@ class Request:
         for index, item in enumerate(items):
             payload = item.body if isinstance(item.body, dict) else parse_object(item.body)
             try:
-                self.remote_hook(dict(parse_qsl(item.url.partition("?")[2])), payload).run(
-                    injects=False
-                )
+                self.remote_hook(dict(parse_qsl(item.url.partition("?")[2])), payload).run()
             except EXPECTED_FAILURES:
                 return {"accepted": index, "failed_index": index}
         return {"accepted": len(items)}
@@ -22879,7 +23259,9 @@ class Request:
     def handoff(self) -> Response:
         agent = agent_named(self.query.get("agent", ""))
         if "session_id" in self.query and agent.name in AGENTS:
-            text = self.remote_hook(self.query | {"event": "session-start"}, {}).run()
+            text = self.remote_hook(
+                self.query | {"event": "session-start"}, {}, AnsweringHook
+            ).run()
         else:  # no hook will follow to confirm that it arrived
             folder = self.query.get("cwd", "")
             name = "" if folder else project_named_in(self.query)
@@ -23073,22 +23455,6 @@ def token_request(path: str, was_given: bool) -> Response:
         element("form.line", box, element("button", "Sign in")),
     )
     return Response(401, web_document("", ("Sign in", content)), "text/html", headers)
-
-
-def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-    except ValueError:
-        return None
-
-
-def host_and_port(text: str) -> tuple[str, int | None]:
-    try:
-        parts = urlsplit(f"//{text}")
-        is_plain = parts.netloc == text and "@" not in text
-        return (parts.hostname or "", parts.port) if is_plain else ("", None)
-    except ValueError:
-        return "", None
 
 
 def is_from_elsewhere(headers: dict[str, str]) -> bool:
@@ -23498,13 +23864,6 @@ def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
     if count := sessions_to_import(store, installers):
         what = f"import {counted(count, 'earlier session')}, which agents may delete after 30 days"
         yield Step(what, "import sessions", lambda: import_history(store, installers))
-
-
-def is_on_path(runtime: Runtime) -> bool:
-    found = find_program("ai-memory")
-    return bool(found) and (
-        os.path.samefile(found, runtime.launcher) or os.path.samefile(found, sys.executable)
-    )
 
 
 def sessions_to_import(store: Store, installers: list[Installer]) -> int:
@@ -24799,7 +25158,7 @@ def command_maintain(store: Store, options: Options) -> None:
             os.chdir(os.path.splitdrive(plain_path(store.folder))[0] + os.sep)
         if options.background and not takes_its_turn(store):
             return
-        written = maintain(Wiki(store))
+        written = maintain(Wiki(store), is_thorough=not options.background)
         sync_by_itself(store)
     print(f"Wrote {counted(written, 'session page')}.")
 
@@ -25066,7 +25425,7 @@ def run_bare(options: Options, argv: list[str]) -> int:
     if was_double_clicked():
         input(f"{WELCOME}\nPress Enter to close this window. ")
     elif not argv and (payload := piped_payload()):
-        run_hook({}, payload)  # some clients drop a hook's `args`
+        run_hook(AnsweringHook, {}, payload)  # some clients drop a hook's `args`
     else:
         print_what_is_open(Store(options.data_dir))
     return 0

@@ -30,6 +30,7 @@ from PyInstaller.config import CONF
 SOURCE = Path(SPECPATH) / "ai_memory.py"
 WORK = Path(workpath) / "parts"
 WINDOWS = sys.platform == "win32"
+ANSWERS_CODE = "ai-memory-answers.code"
 COMMANDS_CODE = "ai-memory-commands.code"
 STRIP = sys.platform == "linux"
 
@@ -124,11 +125,17 @@ def joined(parts: dict[str, bytes]) -> tuple[bytes, dict[str, tuple[int, int]]]:
 
 
 def code_parts() -> dict[str, bytes]:
-    """The module's code in two, cut after the gate: its first `if __name__ == "__main__"`."""
+    """The module's code in three, cut after each gate: an `if __name__ == "__main__"`."""
     body = ast.parse(SOURCE.read_text(encoding="utf-8")).body
     tests = [ast.unparse(node.test) if isinstance(node, ast.If) else "" for node in body]
-    cut = 1 + tests.index("__name__ == '__main__'")
-    parts = {ai_memory.HOOK_CODE: without_annotations(body[:cut]), COMMANDS_CODE: body[cut:]}
+    first, second, _ = (n + 1 for n, test in enumerate(tests) if test == "__name__ == '__main__'")
+    # The stub may not change, so the first part loads the second.
+    onward = ast.parse(f"_load({ANSWERS_CODE!r})").body
+    parts = {
+        ai_memory.HOOK_CODE: without_annotations(body[:first]) + onward,
+        ANSWERS_CODE: without_annotations(body[first:second]),
+        COMMANDS_CODE: body[second:],
+    }
     flags = __future__.annotations.compiler_flag
     return {
         name: marshal.dumps(compile(ast.Module(nodes, []), SOURCE.name, "exec", flags, optimize=2))

@@ -35,6 +35,26 @@ def names_in(code):
     return defined, globals_used(table)
 
 
+def used_too_early(source):
+    """Each part's heading, with the names that it takes from a later part."""
+    opening, *parts = re.split(r"(?m)^(?=# Part \d+\.)", source)
+    names = [names_in(part) for part in parts]
+    known = names_in(opening)[0]
+    found = {}
+    for number, (defined, used) in enumerate(names):
+        known |= defined
+        later = set().union(*(defined for defined, _ in names[number + 1 :]))
+        if early := used & (later - known):
+            found[parts[number].partition("\n")[0]] = early
+    return found
+
+
+def test_a_part_uses_only_the_parts_before_it():
+    assert used_too_early(SOURCE) == {}
+    slipped = SOURCE.replace("def now_ms() -> int:\n", "def now_ms() -> int:\n    Wiki\n")
+    assert used_too_early(slipped) == {"# Part 1. Base": {"Wiki"}}
+
+
 def test_a_hook_uses_no_name_from_below_the_gate():
     defined, used = names_in(ABOVE_THE_GATE)
     assert used & (names_in(BELOW_THE_GATE)[0] - defined) == set()
