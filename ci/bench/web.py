@@ -116,7 +116,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder).resolve())
         world.run("init")
-        world.hook_program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
         load(world, history)
         addresses = views(world)
         with Server(world) as server:

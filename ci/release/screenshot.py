@@ -53,7 +53,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder).resolve())
         world.run("init")
-        world.hook_program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
         work(world)
         with chromium() as browser, Server(world) as server:
             page = Person(browser, server, script=True).page

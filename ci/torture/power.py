@@ -89,9 +89,9 @@ class Stick:
             self.sync: 4,
         }
         [operation] = self.chance.choices([*operations], [*operations.values()])
-        self.stick.hook_program = self.traced
+        self.stick.program = self.traced
         operation()
-        self.stick.hook_program = self.laptop.hook_program
+        self.stick.program = self.laptop.program
 
     def cut_power(self):
         before = files_of(self.stick)
@@ -120,7 +120,7 @@ class Stick:
         return prompts | self.notes - {memory["text"] for memory in machine.json("memories")}
 
     def damage(self, *flags):
-        report = self.stick.json("doctor", *flags, check=False, program=self.stick.hook_program)
+        report = self.stick.json("doctor", *flags, check=False, program=self.stick.program)
         return [finding for finding in report["findings"] if finding["check"] == "damage"]
 
     def finish(self):
@@ -141,7 +141,7 @@ def cut_power(world, cuts, chance):
     assert shutil.which("strace"), "the power cuts need strace; install it"
     tally, stores = Counter(), cuts // CUTS_PER_STORE
     for number in range(stores):
-        stick = Stick(folder := world.folder / f"store{number}", world.hook_program, chance)
+        stick = Stick(folder := world.folder / f"store{number}", world.program, chance)
         for _ in range(CUTS_PER_STORE):
             stick.cut_power()
         stick.finish()

@@ -93,7 +93,7 @@ def attempt(victim, delay, after_write):
         stdin.write(victim.stdin)
         stdin.seek(0)
         streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [world.hook_program, *arguments]
+        command = [world.program, *arguments]
         with subprocess.Popen(command, cwd=world.project, env=world.env, **streams) as process:
             deadline = time.monotonic() + 60
             while after_write and not has_written(process) and time.monotonic() < deadline:

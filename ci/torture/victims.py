@@ -46,7 +46,7 @@ class Victim:
         return self.arguments
 
     def run(self, *arguments):
-        done = self.world.run(*arguments, program=self.world.hook_program)
+        done = self.world.run(*arguments, program=self.world.program)
         assert not done.stderr, done.stderr
         return done.stdout
 

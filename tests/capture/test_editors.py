@@ -14,7 +14,7 @@ VSCODE_FILE = ".copilot/hooks/ai-memory.json"
 
 
 def manage(world, command, agent):
-    return world.run(command, "--agent", agent, "--apply", program=world.hook_program)
+    return world.run(command, "--agent", agent, "--apply")
 
 
 def leave_work(world):
@@ -26,7 +26,7 @@ def leave_work(world):
 def send(world, agent, event, payload, env=None):
     words = ("hook", "--event", event, "--agent", agent)
     stdin = json.dumps(payload).encode()
-    done = world.run(*words, stdin=stdin, env=env, program=world.hook_program)
+    done = world.run(*words, stdin=stdin, env=env)
     assert done.stderr == ""
     return json.loads(done.stdout)
 

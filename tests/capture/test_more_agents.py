@@ -4,7 +4,6 @@ No agent runs here. Cursor's payloads follow its documentation; the others' are 
 their CLIs send in test_real_more_clients.py.
 """
 
-import functools
 import json
 import re
 import subprocess
@@ -54,7 +53,6 @@ FAILURE = "AssertionError: wrong sum"
 @pytest.fixture
 def world(world):
     """Only the agents that a test sets up are found."""
-    world.run = functools.partial(world.run, program=world.hook_program)  # it starts faster
     world.env["PATH"] = str(world.folder / "bin")
     return world
 

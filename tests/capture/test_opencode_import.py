@@ -71,4 +71,4 @@ def test_a_database_of_another_layout_is_named_and_does_not_stop_init(world, dat
     database.execute("DROP TABLE session")
     done = world.run("import", "sessions", check=False)
     assert done.returncode == 1 and "opencode.db" in done.stderr and "--agent" in done.stderr
-    assert "add hooks for OpenCode" in world.run("init", program=world.hook_program).stdout
+    assert "add hooks for OpenCode" in world.run("init").stdout

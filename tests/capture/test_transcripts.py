@@ -572,7 +572,7 @@ def test_of_a_larger_backlog_the_newest_comes_first_and_maintain_reads_the_rest(
     with portalocker.Lock(world.data / "local" / "maintain.lock"):  # keeps the hook's own waiting
         first = said(log, "prompt")
     assert first[-19:] == prompts[-19:] and len(first) < len(prompts)
-    world.run("maintain", program=world.hook_program)
+    world.run("maintain")
     assert said(log, "prompt") == prompts
 
 
@@ -586,7 +586,7 @@ def test_what_maintain_fills_in_does_not_push_the_newest_work_out_of_the_handoff
     log.ago = timedelta(0)
     log.reply(REPLY)
     log.read()
-    world.run("maintain", program=world.hook_program)
+    world.run("maintain")
     assert len(world.events("reply")) == 1501
     assert REPLY in world.handoff()
 

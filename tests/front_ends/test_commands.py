@@ -188,7 +188,7 @@ def test_help_lists_the_commands_and_is_pointed_to_when_none_is_given(world):
 @pytest.mark.skipif(WINDOWS, reason="the example is for a POSIX shell")
 def test_the_hook_example_in_the_help_works_as_typed(world):
     shown = world.run("hook", "--help").stdout
-    path = f"{world.hook_program.parent}:{world.env['PATH']}"
+    path = f"{world.program.parent}:{world.env['PATH']}"
     done = world.run("-c", shown[shown.index("echo '") :], program="/bin/sh", env={"PATH": path})
     assert "ai-memory: pending handoff from claude-code" in done.stdout
 

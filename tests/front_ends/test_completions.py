@@ -121,7 +121,7 @@ def test_the_program_shows_a_terminal_no_escape_codes_of_its_own(world):
         "read-page --path missing": b"has no page",
     }
     for words, sign in signs.items():
-        shown = in_a_terminal(world, world.hook_program, *words.split())
+        shown = in_a_terminal(world, world.program, *words.split())
         assert sign in shown and b"\x1b" not in shown, shown
 
 

@@ -52,7 +52,7 @@ def stored(world):
 )
 def test_an_argument_that_would_do_nothing_is_refused(shop, command):
     before = stored(shop)
-    done = shop.run(*command.split(), check=False, program=shop.hook_program)
+    done = shop.run(*command.split(), check=False)
     assert done.returncode and done.stderr, done.stdout
     assert stored(shop) == before
 

@@ -70,7 +70,7 @@ def longest_calls(command):
 
 def refusal_of(world, *words):
     """An unknown flag stops the call once it is parsed, and should be the only complaint."""
-    done = world.run(UNKNOWN, *words, program=world.hook_program, check=False)
+    done = world.run(UNKNOWN, *words, check=False)
     return done.returncode, done.stderr.strip().rpartition("error: ")[2]
 
 
@@ -92,7 +92,7 @@ def test_the_hook_takes_its_released_flags(world):
     def hook(event, agent, *flags):
         payload = {"session_id": agent, "cwd": str(world.project), "prompt": "Fix the cart."}
         call = (*other, "hook", "--event", event, "--agent", agent, *flags)
-        done = world.run(*call, stdin=json.dumps(payload).encode(), program=world.hook_program)
+        done = world.run(*call, stdin=json.dumps(payload).encode())
         assert done.stderr == ""
         return done.stdout
 
@@ -165,7 +165,7 @@ class Scene:
     def output(self, name, *arguments, **options):
         """Run the command `name`, whose words may include flags that change its answer's shape."""
         words = (*name.split(), *arguments, "--json")
-        done = self.world.run(*words, check=False, program=self.world.hook_program, **options)
+        done = self.world.run(*words, check=False, **options)
         assert done.stdout, (words, done.stderr)
         answer = json.loads(done.stdout)
         self.outputs.note(name, types_in(answer))

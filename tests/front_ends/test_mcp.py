@@ -79,7 +79,7 @@ def stateless(message, version=STATELESS):
 
 def over_stdio(world, *messages, **options):
     lines = (m if isinstance(m, bytes) else json.dumps(m).encode() for m in messages)
-    done = world.run("mcp", stdin=b"\n".join(lines), program=world.hook_program, **options)
+    done = world.run("mcp", stdin=b"\n".join(lines), **options)
     return [json.loads(line) for line in done.stdout.split("\n")[:-1]]
 
 
@@ -102,7 +102,7 @@ def test_the_official_sdk_writes_and_finds_a_page(server, world, folder, transpo
             if transport == "http":
                 target = streamable_http_client(f"{server.url}/mcp", http_client=http)
             else:  # in another store, for which no server runs
-                start = {"command": str(world.hook_program), "args": ["mcp"], "env": world.env}
+                start = {"command": str(world.program), "args": ["mcp"], "env": world.env}
                 target = mcp.StdioServerParameters(**start, cwd=folder)
             async with mcp.Client(target, mode=mode) as client:
                 assert client.protocol_version == version

@@ -129,7 +129,6 @@ def test_by_keyboard_alone_a_command_is_copied_and_a_note_is_saved(person, serve
 
 
 def test_health_finds_hooks_that_are_there_and_would_deliver_nothing(person, server):
-    server.world.installer = server.world.hook_program
     server.world.run("install-hooks", "--agent", "claude-code", "--apply")
     file = server.world.home / ".claude" / "settings.json"
     narrowed, switched_off = (json.loads(file.read_text("utf-8")) for _ in range(2))

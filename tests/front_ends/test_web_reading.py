@@ -154,7 +154,6 @@ def test_a_table_in_a_reply_is_not_poured_into_the_days_work(person, server, fol
 
 def test_an_empty_store_names_the_next_step_that_is_left(person, tmp_path, runtime):
     world = World(tmp_path.resolve(), runtime)
-    world.installer = runtime
     with Server(world) as empty:
         page = person.page.context.browser.new_page(java_script_enabled=False)
         page.goto(empty.link)

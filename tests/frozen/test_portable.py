@@ -125,12 +125,12 @@ def image(tmp_path):
 def test_exfat_at_two_mount_points(image, tmp_path):
     with mounted(image, tmp_path / "media" / "E") as stick:
         home = prepare(stick / "Tools", tmp_path / "home")
-        home.hook_program = next(home.data.glob(f"runtime/*/{PROGRAM}"))
+        home.program = next(home.data.glob(f"runtime/*/{PROGRAM}"))
         home.session(cwd=home.repository(stick / "Code" / "Shop")).prompt(TASK)
     with mounted(image, tmp_path / "Volumes" / "my stick") as stick:
         office = machine(tmp_path / "office", stick / "Tools")
         assert TASK in office.handoff(cwd=stick / "code" / "shop")
-        assert office.json("doctor", program=office.hook_program)["ok"]
+        assert office.json("doctor", program=office.program)["ok"]
 
 
 def fill(path):
@@ -149,7 +149,7 @@ def test_a_full_stick_costs_one_event_and_blocks_nothing(image, tmp_path):
         fill(stick / "film.mkv")
         payload = json.dumps(session.fields | {"prompt": "Drop the coupons. " * 2000}).encode()
         hook = ("hook", "--event", "user-prompt-submit")
-        done = home.run(*hook, stdin=payload, program=home.hook_program)
+        done = home.run(*hook, stdin=payload, program=home.program)
         assert done.stdout == "{}\n" and "warning" in done.stderr
         (stick / "film.mkv").unlink()
         session.prompt("Keep the invoice format as it is")
@@ -193,7 +193,7 @@ def test_linux_and_windows_share_one_exfat_stick(image, drive_letter, tmp_path):
 
         assert "Rename 表 to não" in home.handoff("gemini-cli", cwd=project)
         assert len(list(home.data.glob("runtime/*/build.json"))) == 2
-        assert home.json("doctor", program=home.hook_program)["ok"]
+        assert home.json("doctor", program=home.program)["ok"]
 
 
 def test_a_stick_leaves_the_hooks_of_its_hosts_own_store_alone(stick, home):

@@ -20,7 +20,7 @@ NEWER = "9" + ai_memory.__version__[1:]  # as long as ours, to take its place in
 
 def relabelled(world):
     """The unpacked program under another version and another build's name, with no build."""
-    folder = shutil.copytree(world.hook_program.parent, world.folder / "newer")
+    folder = shutil.copytree(world.program.parent, world.folder / "newer")
     [old] = folder.glob("lib-*")
     library = old.rename(folder / "lib-ffffffffffff")
     changes = {library / ai_memory.HOOK_CODE: (ai_memory.__version__, NEWER)}
@@ -87,7 +87,7 @@ def test_a_newer_build_upgrades_in_place_while_it_is_in_use(world, made):
     newer, hooks = made(world), world.home / ".codex" / "hooks.json"
     world.run(*install)
     before, launcher = hooks.read_bytes(), next(world.data.glob(f"runtime/*/{PROGRAM}"))
-    previous, world.hook_program = next(launcher.parent.glob("lib-*")), launcher
+    previous, world.program = next(launcher.parent.glob("lib-*")), launcher
     oldest = shutil.copytree(previous, previous.with_name("lib-000000000000"))
 
     with long_command(world, launcher) as running:

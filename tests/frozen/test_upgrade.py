@@ -16,7 +16,7 @@ def test_the_first_releases_hooks_can_read_the_recall_index(world):
 
 
 def test_codex_hooks_are_not_rewritten_for_a_title_which_would_cost_their_trust(world):
-    world.installer = world.hook_program
+    world.installer = world.program
     world.run("install-hooks", "--agent", "codex", "--apply")
     file = world.home / ".codex" / "hooks.json"
     settings = json.loads(file.read_bytes())

@@ -196,7 +196,7 @@ def test_cursors_text_is_mended_after_windows_powershell_misread_it(world):
         fields = {"conversation_id": "one", "workspace_roots": [str(folder)], "prompt": prompt}
         piped = json.dumps(fields, ensure_ascii=False).encode().decode(read_as).encode()
         arguments = ("hook", "--event", "user-prompt-submit", "--agent", "cursor")
-        world.run(*arguments, stdin=piped, program=world.hook_program)
+        world.run(*arguments, stdin=piped, program=world.program)
     assert world.texts("prompt") == prompts
     assert [Path(event["place"]).name for event in world.events("open")] == ["orçamento"]
 
@@ -219,7 +219,7 @@ def test_data_dir_with_and_without_the_prefix_is_one_store(world):
     for number, spelling in enumerate(spellings):
         payload = json.dumps({"session_id": "one", "prompt": f"{TASK} {number}"}).encode()
         arguments = ("--data-dir", spelling, "hook", "--event", "user-prompt-submit")
-        world.run(*arguments, stdin=payload, env=NO_VARIABLE, program=world.hook_program)
+        world.run(*arguments, stdin=payload, env=NO_VARIABLE, program=world.program)
     assert len(world.events("prompt")) == len(spellings)
     assert len(list(world.data.glob("journal/*/*/ledger.jsonl"))) == 1
 
@@ -263,7 +263,7 @@ def test_text_survives_the_code_page_on_pipes(world):
 @on_windows
 def test_text_survives_the_code_page_on_the_console(world):
     world.session().prompt("Rename 表 to não → memória")
-    with Console([world.hook_program, "handoff"], world.env, world.project) as console:
+    with Console([world.program, "handoff"], world.env, world.project) as console:
         assert console.shows("Rename 表 to não → memória"), console.shown
 
 
@@ -361,7 +361,7 @@ def test_a_child_gets_neither_our_pipes_nor_our_libraries(world):
 @on_windows
 def test_a_hook_starts_maintain_and_leaves_it_to_finish(world):
     world.session().prompt(TASK)
-    world.hook_program = BINARY  # whose unpacked files are gone as soon as the hook exits
+    world.program = BINARY  # whose unpacked files are gone as soon as the hook exits
     assert TASK in world.handoff(env={"AI_MEMORY_BACKGROUND": None})
     for _ in range(600):
         if any(TASK.encode() in page.read_bytes() for page in world.data.glob("pages/**/*.md")):

@@ -36,7 +36,7 @@ RUNS_OUT = [*WORKS[:2], ("stop-failure", {"error": "rate_limit"}), WORKS[-1]]
 def install(world, *names, status=0, hooks=()):
     (folder := world.folder / "bin").mkdir(exist_ok=True)
     world.env["PATH"] = str(folder)
-    places = {"log": str(world.folder / "starts"), "program": str(world.hook_program)}
+    places = {"log": str(world.folder / "starts"), "program": str(world.program)}
     for name in names:
         text = STAND_IN.format(
             python=sys.executable, name=name, status=status, hooks=hooks, **places
@@ -63,7 +63,7 @@ def at_terminal(world, *arguments, typed):
     keyboard, terminal = os.openpty()
     os.write(keyboard, typed.encode())
     try:
-        command = [world.hook_program, *arguments]
+        command = [world.program, *arguments]
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
         subprocess.run(command, cwd=world.project, env=world.env, timeout=60, check=True, **streams)
         return os.read(keyboard, 65536).decode()

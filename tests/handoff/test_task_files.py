@@ -18,7 +18,7 @@ def exported(world):
 
 @pytest.fixture
 def teammate(world):
-    return World(world.folder / "teammate", world.hook_program)
+    return World(world.folder / "teammate", world.program)
 
 
 def test_the_file_has_one_task_and_no_home_path_and_exporting_takes_nothing(world, exported):

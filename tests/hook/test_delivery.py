@@ -263,7 +263,7 @@ def test_an_open_window_is_told_once_when_another_session_hits_a_limit(world, ag
     worked(world).hit_limit()
     data = json.dumps(window.fields | {"prompt": "Take over."}).encode()
     arguments = ("hook", "--event", "user-prompt-submit", "--agent", agent)
-    reply = json.loads(world.run(*arguments, stdin=data, program=world.hook_program).stdout)
+    reply = json.loads(world.run(*arguments, stdin=data).stdout)
     assert reply["hookSpecificOutput"]["hookEventName"] == event
     assert GOAL in reply["hookSpecificOutput"]["additionalContext"]
     assert window.prompt("Go on.") == ""
@@ -526,7 +526,7 @@ def sync(source, target):
 
 @pytest.fixture
 def laptop(world):
-    return World(world.folder / "laptop", world.hook_program)
+    return World(world.folder / "laptop", world.program)
 
 
 def test_a_handoff_and_its_delivery_both_travel_between_stores(world, laptop):

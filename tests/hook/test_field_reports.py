@@ -25,7 +25,7 @@ def test_reading_and_searching_start_no_hook(world):
     files = {"claude-code": ".claude/settings.json", "codex": ".codex/hooks.json"}
     files["gemini-cli"] = ".gemini/settings.json"
     for agent, file in files.items():
-        world.run("install-hooks", "--agent", agent, "--apply", program=world.hook_program)
+        world.run("install-hooks", "--agent", agent, "--apply")
         hooks = json.loads((world.home / file).read_bytes())["hooks"]
         per_tool = [entry for event in hooks if "Tool" in event for entry in hooks[event]]
         assert per_tool or agent != "claude-code"
@@ -44,7 +44,7 @@ def is_killed_while_ending(world, session):
     [lock] = world.data.glob("local/projects/*.lock")
     ledger = log.with_name("ledger.jsonl")
     published, ends = ledger.read_bytes(), log.read_bytes().count(b'"session-end"')
-    command = [world.hook_program, "hook", "--event", "session-end", "--agent", "claude-code"]
+    command = [world.program, "hook", "--event", "session-end", "--agent", "claude-code"]
     with lock.open("r+b") as held:
         portalocker.lock(held, portalocker.LOCK_EX)
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=world.env) as hook:
@@ -86,7 +86,7 @@ def test_a_port_that_never_answers_holds_up_no_hook_and_no_command(world):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         payload = json.dumps({"session_id": "one", "cwd": str(world.project), "prompt": GOAL})
         hook = ("hook", "--event", "user-prompt-submit", "--server-url", f"http://{address}")
-        assert not world.run(*hook, stdin=payload.encode(), program=world.hook_program).stderr
+        assert not world.run(*hook, stdin=payload.encode()).stderr
         assert "--bind" in world.run("serve", "--bind", address, check=False).stderr
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -31,7 +31,7 @@ def payload(world, **fields):
 
 def call(world, *arguments, **options):
     options.setdefault("stdin", payload(world))
-    return world.run(*arguments, program=world.hook_program, **options)
+    return world.run(*arguments, **options)
 
 
 def long_session(world, filler="must keep its own audit trail"):
@@ -206,7 +206,7 @@ def test_fields_of_another_type_raise_no_warning(world, odd):
 @pytest.mark.parametrize("is_sent", [True, False], ids=["after a payload", "with nothing sent"])
 def test_a_stdin_that_is_never_closed_does_not_hang(world, is_sent):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([world.hook_program, *PROMPT_HOOK], env=world.env, **pipes) as hook:
+    with subprocess.Popen([world.program, *PROMPT_HOOK], env=world.env, **pipes) as hook:
         hook.stdin.write(payload(world) if is_sent else b"")
         hook.stdin.flush()
         assert hook.wait(60) == 0
@@ -481,7 +481,7 @@ def test_the_budget_comes_from_the_environment_then_the_settings_then_the_defaul
 def test_settings_are_read_by_the_downloaded_file_too(world):
     long_session(world)
     (world.data / "settings.toml").write_bytes(b"[handoff]\nbudget = 900\n")
-    world.hook_program = BINARY
+    world.program = BINARY
     assert 0 < len(world.handoff()) <= 900
 
 

@@ -117,7 +117,7 @@ def test_a_scripted_run_takes_no_task_even_without_a_flag(world, agent, line, is
     leave(world, OAUTH)
     payload = {"session_id": "one", "source": "startup", "prompt": "continue"}
     payload |= {"submitted_prompt": "continue", "cwd": str(world.project)}
-    hook = f"echo '{json.dumps(payload)}' | {world.hook_program} hook --agent {agent} --event"
+    hook = f"echo '{json.dumps(payload)}' | {world.program} hook --agent {agent} --event"
     program, *words = line.split()
     # A shell plays the agent. It is named `node`, since the agent is then known by its script.
     (world.folder / program).write_text(f"{hook} session-start\n{hook} user-prompt-submit\n")

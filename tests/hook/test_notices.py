@@ -13,7 +13,6 @@ def notice(session, event, **fields):
         *("hook", "--event", event, "--agent", session.agent),
         stdin=json.dumps(session.fields | fields).encode(),
         env=session.env,
-        program=session.world.hook_program,
     )
     return json.loads(done.stdout).get("systemMessage", "")
 

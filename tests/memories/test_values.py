@@ -13,7 +13,7 @@ SECRET = "ghp_" + "a1B2" * 9
 
 
 def memory(world, *arguments, **options):
-    return world.run("memory", *arguments, program=world.hook_program, **options)
+    return world.run("memory", *arguments, **options)
 
 
 def listed(world, *arguments):
@@ -24,7 +24,7 @@ def listed(world, *arguments):
 def usage(world, *calls, **options):
     """Each call's reply, or the text of its refusal."""
     lines = (json.dumps(rpc("tools/call", name="memory_usage", arguments=c)) for c in calls)
-    done = world.run("mcp", stdin="\n".join(lines).encode(), program=world.hook_program, **options)
+    done = world.run("mcp", stdin="\n".join(lines).encode(), **options)
     results = (json.loads(line)["result"] for line in done.stdout.splitlines())
     return [(str if r["isError"] else json.loads)(r["content"][0]["text"]) for r in results]
 
@@ -45,7 +45,7 @@ def test_values_are_stored_found_and_deleted_by_namespace(world):
     assert memory(world, "get", "db", cwd=world.repository("other"), check=False).returncode == 1
     memory(world, "delete", "db")
     assert "has no key 'db'" in memory(world, "get", "db", check=False).stderr
-    assert world.json("status", program=world.hook_program)["counts"]["events"] == 0
+    assert world.json("status")["counts"]["events"] == 0
 
 
 def test_values_expire_and_cleanup_takes_old_ones_only_if_asked(world):
@@ -62,7 +62,7 @@ def test_values_expire_and_cleanup_takes_old_ones_only_if_asked(world):
 
 
 def test_two_copies_merge_to_the_same_values_even_with_a_fast_clock(world):
-    other = World(world.folder / "other", world.hook_program)
+    other = World(world.folder / "other", world.program)
     for place in (world, other):
         place.project = place.repository("clone", "git@example.com:team/shop.git")
 
@@ -89,7 +89,7 @@ def test_two_copies_merge_to_the_same_values_even_with_a_fast_clock(world):
 
 def test_writers_at_once_lose_nothing(world):
     start = {"cwd": world.project, "env": world.env, "stdout": subprocess.DEVNULL}
-    commands = ([world.hook_program, "memory", "store", f"k{n}", "v"] for n in range(4))
+    commands = ([world.program, "memory", "store", f"k{n}", "v"] for n in range(4))
     writers = [subprocess.Popen(command, **start) for command in commands]
     assert [writer.wait() for writer in writers] == [0] * 4
     assert len(listed(world)) == 4

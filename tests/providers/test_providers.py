@@ -32,7 +32,7 @@ def mock():
 @pytest.fixture
 def run(world):
     """Runs the unpacked program, which starts sooner."""
-    return lambda *words, **options: world.run(*words, program=world.hook_program, **options)
+    return lambda *words, **options: world.run(*words, **options)
 
 
 def work(world, prompt="Fix the cart total. Never touch the tax module.", ends=True):
@@ -253,7 +253,7 @@ def certificate(tmp_path_factory):
 
 @pytest.mark.parametrize("form", ["single file", "runtime"])
 def test_tls_is_verified(world, certificate, form):
-    program = BINARY if form == "single file" else world.hook_program
+    program = BINARY if form == "single file" else world.program
     with MockProvider(certificate[1]) as mock:
         trusting = mock.env() | {"SSL_CERT_FILE": certificate[0]}
         misnamed = trusting | {"AI_MEMORY_LLM_BASE_URL": f"https://localhost:{mock.server_port}"}

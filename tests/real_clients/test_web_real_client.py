@@ -10,7 +10,7 @@ NOTE = "Dana says: round each line, not the total."
 
 def test_the_model_gets_the_note_and_neither_the_struck_rule_nor_the_cancelled_task(tmp_path):
     machine = Machine(tmp_path.resolve()).install()
-    machine.hook_program = next(machine.data.glob(f"runtime/*/{PROGRAM}"))
+    machine.program = next(machine.data.glob(f"runtime/*/{PROGRAM}"))
     for prompt in (TASK, "Upgrade the payment webhook."):
         session = machine.session("codex")
         session.prompt(prompt)

@@ -386,7 +386,7 @@ def test_no_secret_in_any_other_field_reaches_the_disk_or_a_file_name(world):
     session.tool(token, path=token)
     session.tool("AskUserQuestion", {"answers": {token: token}})
     session.send("stop-failure", error=token)
-    world.run("hook", stdin=token.encode(), program=world.hook_program)
+    world.run("hook", stdin=token.encode())
     assert len(world.events("edit", "plan", "task", "answer", "stop")) == 5
     assert not leaks(world.stored_bytes())
     assert not leaks("\n".join(path.name for path in world.data.rglob("*")))

@@ -14,7 +14,6 @@ from tests.support.harness import BINARY, PROGRAM, WINDOWS, snapshot
 def world(world):
     """Only the agents that a test sets up are found."""
     world.env["PATH"] = str(world.folder / "bin")
-    world.installer = world.hook_program  # it starts faster
     return world
 
 

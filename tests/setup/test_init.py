@@ -37,7 +37,7 @@ def init_at_terminal(world, typed):
     os.write(keyboard, typed)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     try:
-        command = [world.hook_program, "init"]
+        command = [world.program, "init"]
         subprocess.run(command, env=world.env, timeout=120, check=True, **streams)
         return os.read(keyboard, 65536).decode()
     finally:
@@ -85,14 +85,13 @@ def test_the_thing_to_try_works_in_the_same_terminal_and_a_second_init_has_nothi
 def test_someone_elses_program_keeps_its_place_on_the_path(newcomer):
     (theirs := newcomer.home / ".local" / "bin" / "ai-memory").parent.mkdir(parents=True)
     theirs.write_text("theirs")
-    assert "is another file" in newcomer.run("init", "-y", program=newcomer.hook_program).stdout
-    newcomer.run("uninstall", "--apply", program=newcomer.hook_program)
+    assert "is another file" in newcomer.run("init", "-y", program=newcomer.program).stdout
+    newcomer.run("uninstall", "--apply", program=newcomer.program)
     assert theirs.read_text() == "theirs"
     assert (newcomer.home / ".bashrc").read_text() == OWN_LINES
 
 
 def test_status_calls_broken_what_doctor_does(world):
-    world.installer = world.hook_program
     for agent in ("claude-code", "codex", "gemini-cli"):
         world.run("install-hooks", "--agent", agent, "--apply")
     (world.home / ".claude" / "settings.json").write_text("{}")
@@ -129,7 +128,7 @@ def ask_server(world, *words, request, **options):
 def test_a_new_entry_offers_the_core_tools_and_an_old_one_keeps_all(world):
     def tools_after_install(*flags):
         install = ("install-mcp", "--client", "claude-code", "--apply", *flags)
-        world.run(*install, program=world.hook_program)
+        world.run(*install, program=world.program)
         entry = json.loads((world.home / ".claude.json").read_bytes())["mcpServers"]["ai-memory"]
         listed = ask_server(world, *entry["args"], request=rpc("tools/list"))
         return {tool["name"] for tool in listed["tools"]}
@@ -148,7 +147,7 @@ def test_a_server_started_in_system32_makes_no_project_of_it(world):
 
 
 def test_bench_counts_in_a_turn_only_the_hooks_that_an_agent_waits_for(world):
-    report = world.json("bench", "--runs", 1, "--sessions", 1, program=world.hook_program)
+    report = world.json("bench", "--runs", 1, "--sessions", 1, program=world.program)
     ms = {r["event"]: r["median_ms"] for r in report["results"] if r["route"] == "installed"}
     turn = ms["user-prompt-submit"] + ms["stop"]
     assert report["turn_ms"]["open-code"] == pytest.approx(turn, abs=0.1)

@@ -24,13 +24,6 @@ FILES = {
 AWKWARD = "Jane's 記憶　$HOME & co (x86)"
 
 
-@pytest.fixture
-def world(world):
-    """The unpacked program starts faster. Where the single file matters, a test names it."""
-    world.installer = world.hook_program
-    return world
-
-
 def group(command, **fields):
     return {**fields, "hooks": [{"type": "command", "command": command}]}
 

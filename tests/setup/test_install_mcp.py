@@ -1,7 +1,6 @@
 """`install-mcp`, with `init` offering it and `uninstall` reversing it."""
 
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -50,7 +49,6 @@ TOML_FORMS = {
 @pytest.fixture
 def world(world):
     """All three agents are present, and no real one is."""
-    world.run = functools.partial(world.run, program=world.hook_program)  # it starts faster
     world.env["PATH"] = str(world.folder / "bin")
     for folder in (".claude", ".codex", ".gemini"):
         (world.home / folder).mkdir()

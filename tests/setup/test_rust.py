@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import json
 import shutil
 import sqlite3
@@ -84,13 +83,6 @@ class Rust:
         self.insert(
             "handoffs", summary=summary, state=state, files_touched="[]", **row, **self.scope
         )
-
-
-@pytest.fixture
-def world(world):
-    """Commands go through the unpacked program, which starts faster."""
-    world.run = functools.partial(world.run, program=world.hook_program)
-    return world
 
 
 @pytest.fixture

@@ -199,7 +199,7 @@ def listings(world):
 
 
 def complaints_about_logs(world):
-    done = world.run("doctor", "--json", program=world.hook_program, check=False)
+    done = world.run("doctor", "--json", check=False)
     findings = (f for f in json.loads(done.stdout)["findings"] if f["level"] != "ok")
     texts = (f"{finding['detail']} {finding['remedy']}" for finding in findings)
     return [text for text in texts if ".jsonl" in text]

@@ -22,7 +22,7 @@ def test_notices_full_of_quotes_fit_beside_a_handoff(world):
     world.run("maintain")
     payload = json.dumps({"session_id": "next", "cwd": str(world.project), "source": "startup"})
     hook = ("hook", "--event", "session-start", "--agent", "claude-code")
-    printed = world.run(*hook, stdin=payload.encode(), program=world.hook_program).stdout
+    printed = world.run(*hook, stdin=payload.encode()).stdout
     assert_fits_a_hook(printed)
     notice = json.loads(printed)["systemMessage"]
     assert "kept the rule" in notice

@@ -39,11 +39,11 @@ def hook(world, event, session_id="one", **options):
     payload = {"session_id": session_id, "cwd": str(world.project), "prompt": LATER}
     arguments = ("hook", "--event", event, "--agent", "codex")
     stdin = json.dumps(payload).encode()
-    return world.run(*arguments, stdin=stdin, program=world.hook_program, **options)
+    return world.run(*arguments, stdin=stdin, **options)
 
 
 def failure(world, *arguments, **options):
-    done = world.run(*arguments, check=False, program=world.hook_program, **options)
+    done = world.run(*arguments, check=False, **options)
     assert done.returncode == 1, (arguments, done.stdout, done.stderr)
     return done.stderr
 
@@ -79,7 +79,7 @@ def test_a_write_that_fails_partway_names_the_cause_and_replaces_nothing(used):
     settings = used.home / ".claude" / "settings.json"
     settings.parent.mkdir()
     settings.write_text('{"model": "theirs"}')
-    used.run("init", program=used.hook_program)
+    used.run("init")
     [page] = used.data.glob("pages/*/notes.md")
     before = settings.read_bytes(), page.read_bytes()
     for command in (
@@ -331,7 +331,7 @@ def test_hooks_leave_every_byte_of_a_newer_store(newer):
     for event in ("session-start", "user-prompt-submit", "stop", "session-end"):
         done = hook(newer, event, env={"AI_MEMORY_BACKGROUND": None})
         assert without_notice(done.stdout) == "{}\n" and "newer ai-memory" in done.stderr
-    assert newer.run("hook", stdin=b"not JSON", program=newer.hook_program).stdout == "{}\n"
+    assert newer.run("hook", stdin=b"not JSON").stdout == "{}\n"
     assert snapshot(newer.data) == before
 
 
@@ -344,5 +344,5 @@ def test_commands_refuse_a_newer_store_and_leave_every_byte(newer):
         ("restore", "--from", newer.folder / "backup.tar.gz", "--force"),
     ):
         assert "has format 2" in failure(newer, *command), command
-    assert "has format 2" in newer.run("doctor", check=False, program=newer.hook_program).stdout
+    assert "has format 2" in newer.run("doctor", check=False).stdout
     assert snapshot(newer.data) == before

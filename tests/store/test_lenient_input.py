@@ -18,7 +18,7 @@ SETTINGS = {
 @pytest.mark.parametrize("agent", SETTINGS)
 def test_commented_settings_get_hooks_and_uninstall_names_the_backups(world, agent):
     def run(*words):
-        return world.run(*words, "--agent", agent, "--apply", program=world.hook_program).stdout
+        return world.run(*words, "--agent", agent, "--apply").stdout
 
     (file := world.home / SETTINGS[agent]).parent.mkdir()
     file.write_text(COMMENTED)

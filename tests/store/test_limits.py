@@ -28,7 +28,7 @@ def refusal(world, *arguments, **options):
 def prompt_hook(world, data=None):
     """What the hook warns of."""
     flags = ("--event", "user-prompt-submit", "--agent", "claude-code")
-    done = world.run("hook", *flags, stdin=data or payload(world), program=world.hook_program)
+    done = world.run("hook", *flags, stdin=data or payload(world))
     assert (without_notice(done.stdout) if done.stderr else done.stdout) == "{}\n"
     return done.stderr
 
@@ -333,12 +333,12 @@ def test_an_agents_settings_beyond_a_limit_are_left_unchanged(world, client, nam
     path.parent.mkdir(exist_ok=True)
     install = ("install-mcp", "--client", client)
     path.write_bytes((form % nested(50)).encode())
-    assert "ai-memory" in world.run(*install, program=world.hook_program).stdout
+    assert "ai-memory" in world.run(*install).stdout
     path.write_bytes((form % nested(100_000)).encode())
-    assert "It is unchanged" in refusal(world, *install, program=world.hook_program)
+    assert "It is unchanged" in refusal(world, *install)
     with path.open("wb") as file:
         file.truncate(64 * MIB + 1)
-    assert "over 64 MiB" in refusal(world, *install, program=world.hook_program)
+    assert "over 64 MiB" in refusal(world, *install)
 
 
 # As Windows editors save them. Markers, settings, pages and hook entries are tested with theirs.

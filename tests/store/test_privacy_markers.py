@@ -17,7 +17,7 @@ SLIPS = {
 def refusal(world):
     payload = b'{"session_id": "one", "prompt": "Raise the salary of Zanzibar"}'
     arguments = ("hook", "--event", "user-prompt-submit", "--agent", "claude-code")
-    done = world.run(*arguments, stdin=payload, program=world.hook_program)
+    done = world.run(*arguments, stdin=payload)
     assert b"Zanzibar" not in world.stored_bytes()
     return done.stderr
 
@@ -36,7 +36,7 @@ def test_so_does_a_slip_in_the_files_name(world, name):
 
 def test_doctor_fails_on_it(world):
     (world.project / ".ai-memory.toml").write_text(SLIPS["caputre"])
-    findings = world.json("doctor", check=False, program=world.hook_program)["findings"]
+    findings = world.json("doctor", check=False)["findings"]
     assert any(f["level"] == "broken" and "caputre" in f["detail"] for f in findings)
 
 

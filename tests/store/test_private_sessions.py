@@ -69,7 +69,7 @@ def test_it_travels_with_a_backup(world):
     for builder in BUILDERS:
         private(world, builder)
     archive = world.json("backup")["path"]
-    fresh = World(world.folder / "fresh", world.hook_program)
+    fresh = World(world.folder / "fresh", world.program)
     fresh.home, fresh.project = world.home, world.project
     fresh.env = world.env | {"AI_MEMORY_DATA_DIR": str(fresh.data)}
     fresh.run("restore", "--from", archive)
@@ -203,12 +203,11 @@ def test_codexs_daemon_heeds_a_private_window_that_was_started_elsewhere(world, 
         return process
 
     (daemon := world.folder / "daemon").write_text(
-        "#!/bin/bash\nexec -a codex /bin/sh -c '\"$@\"; true' app-server "
-        f'{world.hook_program} "$@"\n'
+        f'#!/bin/bash\nexec -a codex /bin/sh -c \'"$@"; true\' app-server {world.program} "$@"\n'
     )
     os.chmod(daemon, 0o700)
     leave(world, OAUTH)
-    world.hook_program = daemon
+    world.program = daemon
     with window(world.project, world.env), window(world.folder, world.env | PRIVATE, *flags):
         session = world.session("codex")
         notice = session.notice("session-start", source="startup")

@@ -360,7 +360,7 @@ def test_a_marker_is_read_however_it_was_saved(world, text):
 )
 def test_a_marker_that_cannot_be_understood_is_named_and_stops_capture(world, text):
     data = json.dumps({"cwd": str(mark(world.project, text)), "prompt": GOAL}).encode()
-    done = world.run("hook", "--event", "user-prompt", stdin=data, program=world.hook_program)
+    done = world.run("hook", "--event", "user-prompt", stdin=data)
     assert ".ai-memory.toml" in done.stderr
     assert not world.events("prompt")
 

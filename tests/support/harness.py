@@ -1,4 +1,4 @@
-"""Drives the frozen program from outside, in a scratch home."""
+"""The one driver of the program: `World`, a scratch machine on which it is called."""
 
 import json
 import os
@@ -14,17 +14,25 @@ RECORDINGS = ROOT / "tests" / "data" / "recordings"
 WINDOWS = sys.platform == "win32"
 PROGRAM = "ai-memory.exe" if WINDOWS else "ai-memory"
 BINARY = Path(os.environ.get("AI_MEMORY_TEST_BINARY") or ROOT / "dist" / PROGRAM).resolve()
-# These depend on which file was started. The others run from the unpacked one, which is quicker.
-SETTING_UP = {"init", "install-hooks", "install-mcp", "uninstall", "run", "doctor", "bench", "hook"}
+# Naming an executable runs every test on it. Only Linux is known to fork this module safely.
+ALL_FROZEN = bool(os.environ.get("AI_MEMORY_TEST_BINARY")) or sys.platform != "linux"
+# What these do depends on which file was started.
+SETTING_UP = {"init", "install-hooks", "install-mcp", "uninstall", "run", "doctor", "bench"}
 INHERITED = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "COMPUTERNAME", "LANG")
 
 
 class World:
-    """A machine of its own: a home, a data directory and a folder with projects."""
+    """A machine of its own: a home, a data directory and a folder with projects.
 
-    def __init__(self, folder, hook_program=BINARY):
-        self.folder, self.hook_program = folder, hook_program
-        self.installer = BINARY  # tests of what is set up, not by which file, name the unpacked one
+    `program` is what it runs, as a rule the unpacked executable. While a test has a warm process
+    that stands in for that file, calls go there instead.
+    """
+
+    warm = None  # set by conftest.py
+
+    def __init__(self, folder, program=BINARY):
+        self.folder, self.program = folder, program
+        self.installer = program  # what runs the commands of SETTING_UP
         self.home, self.data, self.temp = folder / "home", folder / "data", folder / "temp"
         self.home.mkdir(parents=True)
         self.temp.mkdir()
@@ -51,17 +59,15 @@ class World:
     def run(self, *arguments, stdin=b"", cwd=None, env=None, program=None, check=True, **popen):
         """Run the program. A variable set to None in `env` is removed."""
         variables = {k: v for k, v in (self.env | (env or {})).items() if v is not None}
-        is_plain = "AI_MEMORY_DATA_DIR" in variables and SETTING_UP.isdisjoint(map(str, arguments))
-        program = program or (self.hook_program if is_plain else self.installer)
-        done = subprocess.run(
-            [str(program), *map(str, arguments)],
-            input=stdin,
-            capture_output=True,
-            cwd=cwd or self.project,
-            env=variables,
-            timeout=300,
-            **popen,
-        )
+        words = [*map(str, arguments)]
+        if not program and "AI_MEMORY_DATA_DIR" not in variables:
+            program = BINARY  # the unpacked one would take the store that it lies in
+        program = program or (self.program if SETTING_UP.isdisjoint(words) else self.installer)
+        options = {"input": stdin, "cwd": cwd or self.project, "env": variables, "timeout": 300}
+        if self.warm and program == self.warm.program and not popen:
+            done = self.warm.run([str(program), *words], **options)
+        else:
+            done = subprocess.run([str(program), *words], capture_output=True, **options, **popen)
         done.stdout, done.stderr = done.stdout.decode("utf-8"), done.stderr.decode("utf-8")
         assert "Traceback" not in done.stderr, done.stderr
         assert not check or done.returncode == 0, done.stdout + done.stderr
@@ -76,7 +82,7 @@ class World:
             *("hook", "--event", event, "--agent", agent),
             stdin=json.dumps(payload).encode(),
             env=env,
-            program=self.hook_program,
+            program=self.program,
         )
         assert done.stderr == ""
         assert_fits_a_hook(done.stdout)
@@ -122,7 +128,7 @@ class AgentSession:
     def notice(self, event, **fields):
         """The line that a hook puts on the person's screen."""
         words = ("hook", "--event", event, "--agent", self.agent)
-        stdin, program = json.dumps(self.fields | fields).encode(), self.world.hook_program
+        stdin, program = json.dumps(self.fields | fields).encode(), self.world.program
         done = self.world.run(*words, stdin=stdin, env=self.env, program=program)
         return json.loads(done.stdout).get("systemMessage", "")
 
@@ -157,6 +163,14 @@ class AgentSession:
 
     def end(self):
         return self.send("session-end", reason="other")
+
+
+def unpacked(folder):
+    """The executable as `init` unpacks it, which is what installed hooks call."""
+    assert BINARY.exists(), f"{BINARY} is missing; run `make build`"
+    world = World(folder)
+    world.run("init")
+    return next(world.data.glob(f"runtime/*/{PROGRAM}"))
 
 
 def without_notice(printed):

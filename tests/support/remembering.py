@@ -40,7 +40,7 @@ def on_screen(world, **options):
     """The line that the person sees as a new session starts."""
     payload = json.dumps(world.session(**options).fields | {"source": "startup"}).encode()
     hook = ("hook", "--event", "session-start", "--agent", "claude-code")
-    done = world.run(*hook, stdin=payload, program=world.hook_program)
+    done = world.run(*hook, stdin=payload)
     return json.loads(done.stdout).get("systemMessage", "")
 
 

@@ -18,7 +18,7 @@ class Server:
         self.world, self.errors = world, world.folder / f"serve-{uuid.uuid4().hex}.log"
         with self.errors.open("wb") as errors:
             self.process = subprocess.Popen(
-                [program or world.hook_program, "serve", "--bind", "127.0.0.1:0", *flags],
+                [program or world.program, "serve", "--bind", "127.0.0.1:0", *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,

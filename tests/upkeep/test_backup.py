@@ -30,7 +30,7 @@ sys.exit(ai_memory.main(sys.argv[2:]))
 
 
 def run(world, *arguments, **options):
-    return world.run(*arguments, program=world.hook_program, **options)
+    return world.run(*arguments, **options)
 
 
 def back_up(world, *flags):
@@ -63,7 +63,7 @@ def test_a_backup_restores_on_another_machine(world, archive):
     assert (archive.parent / ".gitignore").read_text() == "*\n"
     tops = {name.partition("/")[0] for name in contents(archive)}
     assert tops == {"journal", "pages", "settings.toml", "ai-memory-backup.json"}
-    other = World(world.folder / "other", world.hook_program)
+    other = World(world.folder / "other", world.program)
     run(other, "restore", "-i", archive)
     assert stored(other.data) == stored(world.data)
     assert "4000" in (other.data / "settings.toml").read_text()

@@ -7,7 +7,7 @@ from tests.support.tasks import COUPONS, OAUTH, fate_of, leave
 
 
 def damage_found(world, *flags):
-    findings = world.json("doctor", *flags, check=False, program=world.hook_program)["findings"]
+    findings = world.json("doctor", *flags, check=False)["findings"]
     return [finding["detail"] for finding in findings if finding["check"] == "damage"]
 
 

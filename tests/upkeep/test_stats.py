@@ -17,7 +17,7 @@ TASK = "Fix the cart total, and never use floats."
 
 
 def run(world, *arguments, **options):
-    return world.run(*arguments, program=world.hook_program, **options)
+    return world.run(*arguments, **options)
 
 
 def printed(world, *arguments):
@@ -158,7 +158,7 @@ def test_ending_a_session_reports_it_and_leaves_its_handoff(world, worked):
 def test_claude_flows_spellings_never_wait_for_stdin(world, worked):
     def script(*arguments):
         start = {"cwd": world.project, "env": world.env, "stdout": subprocess.PIPE}
-        command = [world.hook_program, "hook", *arguments]
+        command = [world.program, "hook", *arguments]
         with subprocess.Popen(command, stdin=subprocess.PIPE, **start) as process:
             return json.loads(process.stdout.read())
 

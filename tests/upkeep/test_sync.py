@@ -26,7 +26,7 @@ class Machine(World):
         self.env["PATH"] += os.pathsep + os.path.dirname(GIT)
 
     def run(self, *arguments, **options):
-        return super().run(*arguments, **{"program": self.hook_program, **options})
+        return super().run(*arguments, **{"program": self.program, **options})
 
     def sync(self, **options):
         return self.json("sync", self.remote, **options)
@@ -303,7 +303,7 @@ def test_after_a_kill_the_next_run_finishes_the_job(desktop, laptop, step):
 def test_a_push_that_another_machine_overtook_is_merged_and_tried_again(desktop, laptop):
     desktop.write("first", "Text.")
     laptop.write("second", "Text.")
-    rival = f"{desktop.hook_program} --data-dir {desktop.data} sync {desktop.remote}"
+    rival = f"{desktop.program} --data-dir {desktop.data} sync {desktop.remote}"
     env = git_wrapper(
         laptop, "fast-import", f"env -i HOME=$HOME PATH={desktop.env['PATH']} {rival}"
     )

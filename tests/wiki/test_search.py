@@ -1,6 +1,5 @@
 """`search`, on one wiki that all the tests share. Most queries go through one MCP process."""
 
-import functools
 import json
 import random
 import re
@@ -148,7 +147,6 @@ def paths(hits):
 @pytest.fixture(scope="module")
 def wiki(tmp_path_factory, runtime):
     world = World(tmp_path_factory.mktemp("search").resolve(), runtime)
-    world.run = functools.partial(world.run, program=runtime)  # it starts faster
     session = world.session()
     session.prompt("Fix the webhook signature check. 署名の検証が失敗する。")
     session.edit("app/stripe_hooks.py")

@@ -1,6 +1,5 @@
 """Session pages, pages that people write, and the commands that read them."""
 
-import functools
 import random
 import re
 import shutil
@@ -18,13 +17,6 @@ from tests.wiki.test_search import call_tools, hits_for, paths
 
 BACKGROUND = {"AI_MEMORY_BACKGROUND": None}
 TOKEN = "ghp_" + "a1B2c3D4e5" * 4
-
-
-@pytest.fixture
-def world(world):
-    """Commands run the unpacked program, which starts faster."""
-    world.run = functools.partial(world.run, program=world.hook_program)
-    return world
 
 
 def session_pages(world):

@@ -200,7 +200,7 @@ def main(target):
         world.env["AI_MEMORY_DATA_DIR"] = str(world.data)
         world.project = checkout(world, "webshop")
         world.run("init")
-        world.hook_program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
         for step in (
             erase,
             hold_a_full_session,

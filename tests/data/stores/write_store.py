@@ -64,7 +64,7 @@ def main(target):
         world.env["AI_MEMORY_DATA_DIR"] = str(world.data)
         world.project = world.repository("webshop", "https://example.com/acme/webshop.git")
         world.run("init")
-        world.hook_program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
         settings = world.data / "settings.toml"
         settings.write_bytes(settings.read_bytes().replace(b"# budget = 6000", b"budget = 4000"))
         for step in (hold_sessions, write_pages, keep_memories, keep_values):
