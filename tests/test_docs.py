@@ -106,6 +106,7 @@ def test_the_guide_stays_short():
 
 
 def test_the_readmes_handoff_is_what_the_demo_prints_and_nothing_is_left_behind(world):
-    printed = world.run(ROOT / "ci" / "release" / "demo.py", BINARY, program=sys.executable).stdout
+    demo = ("-m", "ci.release.demo", BINARY)
+    printed = world.run(*demo, program=sys.executable, cwd=ROOT).stdout
     example = re.search(r"(?s)## Current task.*?(?=```)", README.read_text("utf-8"))[0]
     assert example in printed and [*world.temp.iterdir()] == []

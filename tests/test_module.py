@@ -2,18 +2,21 @@
 
 import ast
 import json
+import os
 import random
 import re
 import subprocess
 import symtable
 import sys
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import platformdirs
 import pytest
 
 import ai_memory
-from tests.support.harness import ROOT
+from tests.support.harness import ROOT, World
+from tests.support.properties import PROPERTIES, check
 
 SOURCE = (ROOT / "ai_memory.py").read_text(encoding="utf-8")
 ABOVE_THE_GATE, BELOW_THE_GATE = re.split("(?m)^# --- The gate.*", SOURCE)
@@ -138,3 +141,26 @@ def test_the_json_stand_ins_agree_with_json():
     line = ai_memory.json_line(value)
     assert line.count(b"\n") == 1
     assert json.loads(line) == ai_memory.parse_object(json.dumps(value)) == value
+
+
+# Each property of support/properties.py, on a few fixed seeds
+
+
+CASES = {
+    "payloads": 20,
+    "transcripts": 60,
+    "dialogues": 300,
+    "queries": 25,
+    "redaction": 3000,
+    "innocence": 500,
+    "storage": 14,
+    "purging": 4,
+}
+
+
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_it_holds(name, tmp_path):
+    world = World(tmp_path.resolve())
+    with mock.patch.dict(os.environ, world.env, clear=True):
+        for seed in range(CASES[name]):
+            check(name, seed, world.folder)

@@ -21,11 +21,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ai_memory
-from tests.support.harness import ROOT
+from tests.support.harness import BINARY, RECORDINGS, ROOT
 
-BINARY = ROOT / "dist" / "ai-memory"
 BUILDS = ROOT / "build" / "bench"
-RECORDING = ROOT / "tests" / "data" / "recordings" / "claude-code" / "hooks-injected.jsonl"
+RECORDING = RECORDINGS / "claude-code" / "hooks-injected.jsonl"
 FLOOR = "empty program, unpacked"
 Case = Callable[[], float]  # runs once, and returns milliseconds
 

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ai_memory as m
-from tests.support.harness import PROGRAM, World
+from tests.support.harness import World
 from tests.support.serving import rpc
 from tests.support.transcript_builders import Claude
 
@@ -262,8 +262,7 @@ print("\\n", used.ru_utime + used.ru_stime, used.ru_maxrss)
 
 def measure(first: World, prepare: Callable, size: int, is_refused: bool = False) -> str:
     """The median CPU time and peak memory of three runs, each in a new store."""
-    first.run("init")
-    runtime, runs = next(first.data.glob(f"runtime/*/{PROGRAM}")), []
+    runtime, runs = first.install_program(), []
     for _ in range(3):
         with tempfile.TemporaryDirectory(dir=first.temp) as folder:
             world = World(Path(folder), runtime)

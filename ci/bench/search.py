@@ -18,9 +18,8 @@ from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import ai_memory
-from tests.support.harness import ROOT
+from tests.support.harness import BINARY
 
-BINARY = ROOT / "dist" / "ai-memory"
 TURNS, QUERIES = 10, 300
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aiou"]
 WORDS = ["".join(parts) for parts in itertools.product(SYLLABLES, repeat=3)][::5]

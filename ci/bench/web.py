@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.harness import PROGRAM, World
+from tests.support.harness import World
 from tests.support.long_session import RARE_TURN, RARE_WORD, write_long_session
 from tests.support.serving import Server
 
@@ -115,8 +115,7 @@ def main() -> None:
         parser.error(f"{history} is not a folder")
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder).resolve())
-        world.run("init")
-        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.install_program()
         load(world, history)
         addresses = views(world)
         with Server(world) as server:

@@ -4,15 +4,14 @@ The agents are imitated: this sends the payloads that they send. All of it happe
 directory, and it fails if the handoff lacks one of the facts.
 """
 
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import textwrap
 import time
-import uuid
 from pathlib import Path
+
+from tests.support.harness import AgentSession, World
 
 TASK = "The cart total ignores quantity. Fix it. Never use floats for money."
 REQUEST = "Now we need coupon codes at checkout. How would you store and apply them?"
@@ -40,57 +39,36 @@ FACTS = {
     "the branch": "coupons-at-checkout",
     "why it stopped": "rate limit",
 }
-ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(("AI_MEMORY", "CLAUDE"))}
-ENVIRONMENT["AI_MEMORY_BACKGROUND"] = "off"  # `maintain` would outlive the scratch directory
 
 
-class Session:
-    """One session of an agent, as its hooks tell of it."""
+class Narrated:
+    """A session of Claude Code that prints each step."""
 
-    def __init__(self, program: Path, project: Path, agent: str) -> None:
-        self.command = [str(program.resolve()), "--data-dir", str(project.parent / "data"), "hook"]
-        self.project, self.agent, self.id = project, agent, str(uuid.uuid4())
-
-    def send(self, event: str, **fields: object) -> str:
-        """Call the hook, and return what it tells the agent."""
-        done = subprocess.run(
-            [*self.command, "--event", event, "--agent", self.agent],
-            input=json.dumps({"session_id": self.id, "cwd": str(self.project), **fields}).encode(),
-            env=ENVIRONMENT,
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        reply = json.loads(done.stdout).get("hookSpecificOutput", {})
-        return str(reply.get("additionalContext", ""))
+    def __init__(self, session: AgentSession) -> None:
+        self.session, self.send = session, session.send
 
     def prompt(self, text: str) -> None:
         print(f"  > {text}")
-        self.send("user-prompt-submit", prompt=text)
+        self.session.prompt(text)
 
     def check(self, command: str, output: str) -> None:
         print(f"    runs {command}: {output.splitlines()[-1]}")
-        call = {"tool_name": "Bash", "tool_input": {"command": command}}
-        if "FAILED" in output:
-            self.send("post-tool-use-failure", **call, error=f"Exit code 1\n{output}")
-        else:
-            self.send("post-tool-use", **call, tool_response={"stdout": output, "stderr": ""})
+        self.session.shell(command, output, status=int("FAILED" in output))
 
     def edit(self, path: str) -> None:
         print(f"    edits {path}")
-        change = {"file_path": str(self.project / path)}
-        self.send("post-tool-use", tool_name="Edit", tool_input=change, tool_response={})
+        self.session.edit(path)
 
     def plan(self, items: dict[str, str]) -> None:
         print(f"    plans {len(items)} steps")
-        todos = [{"content": text, "status": status} for text, status in items.items()]
-        self.send("post-tool-use", tool_name="TodoWrite", tool_input={"todos": todos})
+        self.session.plan(items)
 
     def reply(self, text: str) -> None:
         print(textwrap.indent(text, "    "))
-        self.send("stop", last_assistant_message=text)
+        self.session.reply(text)
 
 
-def work_until_the_limit(claude: Session) -> None:
+def work_until_the_limit(claude: Narrated) -> None:
     claude.send("session-start", source="startup")
     claude.prompt(TASK)
     claude.check(CART_TESTS, FIXED_FAILURE)
@@ -111,13 +89,12 @@ def work_until_the_limit(claude: Session) -> None:
 
 def main(program: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="ai-memory-demo-") as folder:
-        project = Path(folder).resolve() / "shop"
-        (project / ".git").mkdir(parents=True)
-        (project / ".git" / "HEAD").write_bytes(b"ref: refs/heads/coupons-at-checkout\n")
+        world = World(Path(folder).resolve(), program.resolve())
+        (world.project / ".git" / "HEAD").write_bytes(b"ref: refs/heads/coupons-at-checkout\n")
         print("Claude Code, in a scratch repository:\n")
-        work_until_the_limit(Session(program, project, "claude-code"))
+        work_until_the_limit(Narrated(world.session()))
         began = time.perf_counter()
-        handoff = Session(program, project, "codex").send("session-start", source="startup")
+        handoff = world.handoff("codex")
         elapsed = (time.perf_counter() - began) * 1000
     print(f"\nYou start Codex in the same folder. Its hook takes {elapsed:.0f} ms, and tells it:\n")
     print(handoff)

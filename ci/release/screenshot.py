@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.browsing import Person, chromium
-from tests.support.harness import PROGRAM, ROOT, World
+from tests.support.harness import ROOT, World
 from tests.support.serving import Server
 
 # The scratch folders and the long command that names them, as they would be on a real machine.
@@ -52,8 +52,7 @@ def work(world: World) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder).resolve())
-        world.run("init")
-        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.install_program()
         work(world)
         with chromium() as browser, Server(world) as server:
             page = Person(browser, server, script=True).page

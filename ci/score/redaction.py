@@ -19,7 +19,6 @@ import random
 import re
 import string
 import subprocess
-import sys
 import tempfile
 import uuid
 from collections import Counter
@@ -28,7 +27,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.harness import BINARY, World
+
+FORMS = Path(__file__).parent / "data" / "secrets"
 MOST_LEAKED = 0.08
 MOST_CHANGED = 0.05
 WORKERS = 3
@@ -84,11 +85,7 @@ def cases(name: str, seed: int, commit: str) -> Iterator[Case]:
             "punct": chance.choice("!@#$%*"),
         }[kind]
 
-    for line in (
-        (Path(__file__).parent / "data" / "secrets" / f"{name}.jsonl")
-        .read_text("utf-8")
-        .splitlines()
-    ):
+    for line in (FORMS / f"{name}.jsonl").read_text("utf-8").splitlines():
         form = json.loads(line)
         if form["kind"] == "secret":
             value = PLACEHOLDER.sub(lambda found: drawn(found[0]), form["value"])
@@ -126,30 +123,19 @@ class Trial:
     """A store for each case, since two human-style passwords may share a word."""
 
     def __init__(self, program: Path, project: Path, home: Path) -> None:
-        self.program = program
-        self.project = project
-        self.home = home
+        self.world = World(home, program)
+        self.session = self.world.session(cwd=project, session_id="s1")
 
     def send(self, where: str, text: str) -> None:
-        # The caller's own settings could turn capture off, or point the program at a real store.
-        environment = {n: os.environ[n] for n in ("PATH", "SYSTEMROOT") if n in os.environ}
-        environment |= dict.fromkeys(("HOME", "USERPROFILE"), str(self.home))
         event, fields = payload_of(where, text)
-        hook = ["hook", "--event", event, "--agent", "claude-code"]
-        result = subprocess.run(
-            [self.program, "--data-dir", self.home / "data", *hook],
-            input=json.dumps({"session_id": "s1", "cwd": str(self.project), **fields}).encode(),
-            env=environment | {"AI_MEMORY_BACKGROUND": "off"},
-            capture_output=True,
-            timeout=120,
-        )
+        self.session.send(event, **fields)
         # A hook exits 0 even when it fails, and a program that records nothing leaks nothing.
-        if result.stderr or not any(self.home.glob("data/journal/*/*/claude-code-s1.jsonl")):
-            raise SystemExit(f"{self.program} recorded nothing. {result.stderr!r}")
+        if not any(self.world.data.glob("journal/*/*/claude-code-s1.jsonl")):
+            raise SystemExit(f"{self.world.program} recorded nothing.")
 
     def stored(self) -> str:
         """Every file as it is, unescaped, and unescaped again for JSON inside JSON."""
-        files = (path for path in self.home.rglob("*") if path.is_file())
+        files = (path for path in self.world.folder.rglob("*") if path.is_file())
         readings = ["\n".join(path.read_bytes().decode(errors="replace") for path in files)]
         for _ in range(2):
             readings.append(ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), readings[-1]))
@@ -248,7 +234,6 @@ def changes(before: str, after: str) -> Iterator[str]:
 
 def score_histories(folder: Path, show: bool) -> None:
     """Their repositories aren't here, so git vouches for nothing: this is the most that changes."""
-    sys.path.insert(0, str(ROOT))
     import ai_memory
 
     totals: Counter[str] = Counter()
@@ -275,7 +260,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("program", nargs="?", type=Path, default=ROOT / "dist" / "ai-memory")
+    parser.add_argument("program", nargs="?", type=Path, default=BINARY)
     parser.add_argument("--set", choices=("blind", "tuning"), default="blind")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--histories", type=Path, metavar="FOLDER", help="of transcripts")

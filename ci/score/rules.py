@@ -5,32 +5,30 @@ instruction or not. Every prompt is a session in a project of its own. Whatever 
 memories counts as learned, be it a rule or a fact.
 """
 
-import functools
 import json
 import sys
 import tempfile
 from pathlib import Path
 
-from ci.score.recall import ROOT, run_in
+from tests.support.harness import World
 
 
-def teaches(folder: Path, prompts: list[str]) -> list[bool]:
-    run = functools.partial(run_in, folder)
+def teaches(world: World, prompts: list[str]) -> list[bool]:
     for number, prompt in enumerate(prompts):
-        payload = {"session_id": str(number), "cwd": str(folder / str(number)), "prompt": prompt}
-        for event in ("user-prompt", "session-end"):
-            run("hook", "--event", event, stdin=json.dumps(payload))
-    run("maintain")
-    ids = {project["name"]: project["id"] for project in json.loads(run("projects", "--json"))}
-    pages = (folder / "data" / "pages" / ids[str(number)] for number in range(len(prompts)))
+        session = world.session("other", cwd=world.folder / str(number))
+        session.prompt(prompt)
+        session.end()
+    world.run("maintain")
+    ids = {project["name"]: project["id"] for project in world.json("projects")}
+    pages = (world.data / "pages" / ids[str(number)] for number in range(len(prompts)))
     return [any(project.glob("memories/*.md")) for project in pages]
 
 
 def main() -> None:
-    for path in sorted((ROOT / "ci" / "score" / "data" / "rules").glob("*.jsonl")):
+    for path in sorted((Path(__file__).parent / "data" / "rules").glob("*.jsonl")):
         cases = [*map(json.loads, path.read_text(encoding="utf-8").splitlines())]
         with tempfile.TemporaryDirectory() as folder:
-            answers = teaches(Path(folder), [case["prompt"] for case in cases])
+            answers = teaches(World(Path(folder).resolve()), [case["prompt"] for case in cases])
         learned = [case["rule"] for case, taught in zip(cases, answers, strict=True) if taught]
         print(
             f"{path.stem}: {len(cases)} prompts;"

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ai_memory import digest
-from ci.score.recall import run_in
+from tests.support.harness import World
 
 EDITING_TOOLS = ("Edit", "MultiEdit", "Write", "NotebookEdit")
 PATCHED = re.compile(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
@@ -57,10 +57,10 @@ def load(transcript: Path, home: Path) -> tuple[str, list[str]]:
     return name, [*edits]
 
 
-def score(history: Path, home: Path, count: int, seed: int) -> str:
-    sessions = [load(transcript, home) for transcript in sorted(history.glob("*.jsonl"))]
-    run_in(home, "import", "sessions")
-    project = max(json.loads(run_in(home, "projects", "--json")), key=lambda p: p["sessions"])
+def score(history: Path, world: World, count: int, seed: int) -> str:
+    sessions = [load(transcript, world.home) for transcript in sorted(history.glob("*.jsonl"))]
+    world.run("import", "sessions")
+    project = max(world.json("projects"), key=lambda p: p["sessions"])
     root = project["folders"][0] + "/"
     editors = collections.defaultdict(set)
     for name, edits in sessions:
@@ -69,7 +69,7 @@ def score(history: Path, home: Path, count: int, seed: int) -> str:
     files = random.Random(seed).sample(sorted(editors), min(count, len(editors)))
     complete = others = 0
     for file in files:
-        story = json.loads(run_in(home, "why", "--project", project["id"], "--json", file))
+        story = world.json("why", "--project", project["id"], file)
         listed = {change["session"] for change in story}
         complete += editors[file] <= listed
         others += len(listed - editors[file])
@@ -88,8 +88,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     for history in options.histories:
-        with tempfile.TemporaryDirectory() as home:
-            print(score(history, Path(home), options.files, options.seed))
+        with tempfile.TemporaryDirectory() as folder:
+            print(score(history, World(Path(folder).resolve()), options.files, options.seed))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ci.torture.power import cut_power
 from ci.torture.victims import VICTIMS
-from tests.support.harness import PROGRAM, World
+from tests.support.harness import BINARY, World, unpacked
 from tests.support.serving import Server
 
 FULL = {"events": 10_000, "rounds": 25, "kills": 1000, "cuts": 1000}
@@ -130,8 +130,7 @@ def main():
     options = parser.parse_args()
     size = QUICK if options.quick else FULL
     folder = Path(tempfile.mkdtemp(prefix="ai-memory-torture-")).resolve()
-    (first := World(folder / "runtime")).run("init")
-    runtime = next(first.data.glob(f"runtime/*/{PROGRAM}"))
+    runtime = unpacked(folder / "runtime")
 
     def torture(name, world):
         chance = random.Random(f"{options.seed} {name}")
@@ -145,7 +144,9 @@ def main():
     def passes(name):
         began = time.monotonic()
         try:
-            report = torture(name, World(folder / name, runtime))
+            world = World(folder / name, runtime)
+            world.installer = BINARY
+            report = torture(name, world)
         except Exception:
             print(f"FAILED {name}\n{traceback.format_exc()}", flush=True)
             return False

@@ -75,6 +75,7 @@ def test_antigravitys_hooks_stand_under_our_name_and_go_again(world):
     assert json.loads(file.read_bytes()) == theirs
 
 
+@pytest.mark.frozen
 def test_antigravity_is_handed_work_in_a_step_that_lasts_and_hands_on_its_own(world):
     leave_work(world)
     agy = Antigravity(world)
@@ -127,6 +128,7 @@ def test_vs_codes_hooks_are_a_file_of_their_own(world):
     assert not (world.home / VSCODE_FILE).exists()
 
 
+@pytest.mark.frozen
 def test_vs_code_is_handed_work_and_hands_on_its_own(world):
     def call(event, **fields):
         common = {"session_id": "one", "cwd": str(world.project), "transcript_path": str(log)}

@@ -354,6 +354,7 @@ def agents_recorded(world):
     return sorted(event["agent"] for event in world.events("open"))
 
 
+@pytest.mark.frozen
 @pytest.mark.parametrize("agent", SESSIONS)
 def test_an_agent_is_handed_work_in_its_own_form_and_hands_on_its_own(world, agent):
     leave_work(world)

@@ -241,6 +241,7 @@ def compressed(log):
     return path
 
 
+@pytest.mark.frozen
 def test_a_compressed_rollout_is_imported_once_even_after_codex_unpacks_it(world):
     log = talk(Codex(world), GOAL, REPLY)
     path = compressed(log)
@@ -260,6 +261,7 @@ def long_rollout(world):
     return compressed(log)
 
 
+@pytest.mark.frozen
 def test_a_damaged_rollout_does_not_keep_the_others_from_being_imported(world):
     compressed(talk(Codex(world), GOAL, REPLY))
     compressed(Codex(world)).write_bytes(b"not zstd at all")

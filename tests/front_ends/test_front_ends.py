@@ -10,7 +10,6 @@ import pytest
 from tests.support.harness import World, section, snapshot
 from tests.support.remembering import memories, page_of, remember, rules_told, say, texts
 from tests.support.serving import Server, rpc
-from tests.upkeep.test_erasure import traces
 
 RULE, FACT = "Never push to main.", "The staging database listens on port 5433."
 WEB = "/web/w/default/shop"
@@ -478,7 +477,7 @@ def test_purged_text_and_secrets_are_kept_out(shop, front_end):
     assert "was purged" in causes.pop("remember")
     assert not any(causes.values())
     assert "zanzibar" not in told.lower()
-    assert traces(shop, "zanzibar", secret) == []
+    assert shop.traces("zanzibar", secret) == []
 
 
 # The same answers

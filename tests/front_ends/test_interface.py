@@ -19,10 +19,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.setup.test_rust import Rust
-from tests.support.harness import PROGRAM, ROOT, World
+from tests.support.harness import ROOT, World, unpacked
 from tests.support.mock_provider import MockProvider
 from tests.support.remembering import remember, say
+from tests.support.rust_store import Rust
 from tests.support.serving import Server, rpc
 from tests.support.transcript_builders import Claude
 
@@ -427,9 +427,7 @@ def test_the_record_has_an_answer_of_every_tool_and_every_command_that_prints_js
 
 def record():
     with tempfile.TemporaryDirectory() as folder:
-        installed = World(Path(folder, "runtime").resolve())
-        installed.run("init")
-        runtime = next(installed.data.glob(f"runtime/*/{PROGRAM}"))
+        runtime = unpacked(Path(folder, "runtime").resolve())
         scene = Scene(World(Path(folder, "scene").resolve(), runtime))
     files = {"outputs": scene.outputs, "routes": scene.routes, "tool-replies": scene.replies}
     for name, entries in (files | {"tools": scene.tools}).items():

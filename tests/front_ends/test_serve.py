@@ -80,6 +80,7 @@ def test_a_bad_or_unguarded_address_is_refused(world, flags, advice):
     assert done.returncode == 1 and advice in done.stderr
 
 
+@pytest.mark.frozen
 @posix_only
 def test_ctrl_c_stops_it_cleanly_and_it_starts_again_as_it_was(world):
     with Server(world, program=BINARY) as first, first.connect("GET /healthz"):

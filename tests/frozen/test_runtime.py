@@ -14,6 +14,7 @@ import pytest
 
 import ai_memory
 from tests.support.harness import BINARY, PROGRAM, ROOT, WINDOWS
+from tests.support.remembering import remember, say
 
 NEWER = "9" + ai_memory.__version__[1:]  # as long as ours, to take its place in compiled code
 
@@ -149,3 +150,65 @@ def test_a_running_command_keeps_its_folder_even_if_its_launcher_was_killed(worl
         files = list(world.temp.glob("_MEI*/*"))
         world.run("status", program=BINARY)
         assert files and list(world.temp.glob("_MEI*/*")) == files
+
+
+# The downloaded file passes a command on to the store's runtime
+
+
+AWKWARD = ['say "a b"', "two  spaces", "C:\\dir\\", 'a\\"b\\\\"', "", "表ソ não 🙂", "%PATH% & *"]
+
+
+def test_arguments_input_and_status_pass_through_the_single_file(world):
+    world.run("init")
+    for number, text in enumerate(AWKWARD):
+        world.run("memory", "store", f"key{number}", text, program=BINARY)
+        assert world.json("memory", "get", f"key{number}")["value"] == text
+    world.run(
+        "write-page", "--path", "a", "--body", "-", stdin="não\x1a 表".encode(), program=BINARY
+    )
+    assert world.run("read-page", "a", program=BINARY).stdout == world.run("read-page", "a").stdout
+    assert "表" in world.run("read-page", "a").stdout
+    assert world.run("read-page", "missing", program=BINARY, check=False).returncode == 1
+    assert world.run("log", "--nonsense", program=BINARY, check=False).returncode == 2
+
+    # A handoff names the program that wrote it.
+    world.session().prompt("Round the cart total to whole cents")
+    system = os.listdir(world.data / "runtime")[0]
+    assert f"runtime/{system}/" in world.run("handoff", program=BINARY).stdout.replace("\\", "/")
+
+
+# Hooks that the first release installed keep working beside a newer download
+
+
+def test_the_first_releases_hooks_can_read_the_recall_index(world):
+    remember(world, "Never use floats for money.")
+    [index] = world.data.glob("local/shelves/*.jsonl")
+    header, rule = map(json.loads, index.read_bytes().splitlines()[:2])
+    assert (header["v"], header["count"]) == (1, 1)  # with any other `v` they tell no rule
+    needed = "id text at expires stands rank weight session is_disputed files file stamp"
+    assert rule.keys() >= {*needed.split()}
+
+
+def test_codex_hooks_are_not_rewritten_for_a_title_which_would_cost_their_trust(world):
+    world.installer = world.program
+    world.run("install-hooks", "--agent", "codex", "--apply")
+    file = world.home / ".codex" / "hooks.json"
+    settings = json.loads(file.read_bytes())
+    for [group] in settings["hooks"].values():
+        del group["hooks"][0]["statusMessage"]
+    file.write_text(json.dumps(settings), "utf-8")
+    world.run("install-hooks", "--agent", "codex", "--apply")
+    assert json.loads(file.read_bytes()) == settings
+
+
+def test_an_erasure_that_the_first_release_only_noted_is_carried_out(world):
+    say(world, "Prepare the zanzibar papers.")
+    [session] = world.json("sessions")
+    shutil.copytree(world.data / "journal", unerased := world.folder / "unerased")
+    world.run("session", "erase", session["id"], "--confirm")
+    shutil.copytree(unerased, world.data / "journal", dirs_exist_ok=True)
+    file = world.data / "local" / "erased.json"
+    noted = {"v": 1, "ids": json.loads(file.read_bytes())["ids"], "at": 4_000_000_000_000}
+    file.write_text(json.dumps(noted), "utf-8")
+    world.run("maintain")
+    assert b"zanzibar" not in world.stored_bytes()

@@ -128,6 +128,7 @@ def test_a_handoff_is_delivered_once(world):
     assert world.handoff("gemini-cli") == ""
 
 
+@pytest.mark.frozen
 def test_of_twenty_simultaneous_starts_exactly_one_gets_the_handoff(world):
     worked(world).end()
     with ThreadPoolExecutor(20) as pool:

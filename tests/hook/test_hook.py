@@ -70,6 +70,7 @@ def test_the_downloaded_file_is_a_hook_before_init_and_leaves_no_litter(world):
     assert not list(world.temp.iterdir())
 
 
+@pytest.mark.frozen
 def test_output_is_utf8_whatever_the_locale(world):
     legacy = {"LANG": "C", "LC_ALL": "C", "PYTHONIOENCODING": "cp1252", "PYTHONUTF8": "0"}
     text = 'Rename 表"ソ" → não memória 🛒 in the cart.'
@@ -360,6 +361,7 @@ def test_nothing_is_written_in_the_repository_or_the_home(world):
     assert not snapshot(world.home)
 
 
+@pytest.mark.frozen
 def test_parallel_hooks_lose_nothing(world):
     session, commands = world.session(), [f"make part{n:02}" for n in range(16)]
     with ThreadPoolExecutor(len(commands)) as pool:

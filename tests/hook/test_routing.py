@@ -125,6 +125,7 @@ def test_the_list_tells_held_taken_cancelled_and_expired_apart(world):
     }
 
 
+@pytest.mark.frozen
 def test_of_twenty_starts_at_once_one_gets_a_whole_task_though_two_are_open(world):
     leave_at_limit(world, OAUTH, edited="login.py")
     leave_at_limit(world, COUPONS)
@@ -134,6 +135,7 @@ def test_of_twenty_starts_at_once_one_gets_a_whole_task_though_two_are_open(worl
     assert COUPONS in task_in(whole)
 
 
+@pytest.mark.frozen
 def test_of_twenty_windows_that_name_a_task_at_once_one_takes_it(world):
     leave(world, OAUTH)
     windows = [world.session() for _ in range(20)]

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.memories.test_lessons import say_in_a_transcript
 from tests.support.harness import assert_in_order
 from tests.support.remembering import (
     memories,
@@ -13,6 +12,7 @@ from tests.support.remembering import (
     rules,
     rules_told,
     say,
+    say_in_a_transcript,
     suggested,
     texts,
     tool,

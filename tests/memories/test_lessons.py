@@ -2,8 +2,7 @@
 
 import time
 
-from tests.support.remembering import memories, remember, say, texts
-from tests.support.transcript_builders import Codex
+from tests.support.remembering import memories, remember, say, say_in_a_transcript, texts
 
 STANDING = {
     "Remember that we deploy from the release branch.": "We deploy from the release branch.",
@@ -67,15 +66,6 @@ PASSING = [
     "Summarise the two checkouts. Keep in mind that guests have no saved address.",
     "Don't add this to CLAUDE.md.",
 ]
-
-
-def say_in_a_transcript(world, prompts):
-    """One hook reads them all."""
-    codex = Codex(world)
-    for prompt in prompts:
-        codex.prompt(prompt)
-        codex.reply("Done.")
-    codex.hooks.end()
 
 
 def test_a_standing_instruction_is_learned_at_once_with_its_source(world):

@@ -95,6 +95,7 @@ def test_writers_at_once_lose_nothing(world):
     assert len(listed(world)) == 4
 
 
+@pytest.mark.frozen
 def test_an_export_imports_and_so_does_claude_flows_without_replacing_newer_values(world):
     file, other = world.folder / "values.json", world.repository("other")
     memory(world, "store", "api", "REST", "--ns", "arch")

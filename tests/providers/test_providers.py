@@ -251,6 +251,7 @@ def certificate(tmp_path_factory):
     return str(folder / "ours.pem"), context, str(folder / "other.pem")
 
 
+@pytest.mark.frozen
 @pytest.mark.parametrize("form", ["single file", "runtime"])
 def test_tls_is_verified(world, certificate, form):
     program = BINARY if form == "single file" else world.program
@@ -264,6 +265,7 @@ def test_tls_is_verified(world, certificate, form):
         assert "Rounding" in world.run("llm-test", env=trusting, program=program).stdout
 
 
+@pytest.mark.frozen
 def test_a_proxy_gets_a_tunnel_and_never_the_key(run, certificate):
     seen = []
 
@@ -740,3 +742,21 @@ def test_a_purge_takes_an_error_that_quotes_the_text(world, mock, run):
     assert b"zanzibar" in (world.data / "local" / "llm.json").read_bytes()
     run(*PURGES["text"])
     assert not is_stored(world, "zanzibar")
+
+
+# Where a key is looked for
+
+
+@pytest.mark.frozen
+def test_our_variable_comes_first_then_the_key_file_then_the_makers_variable(world):
+    with MockProvider() as provider:
+
+        def key_sent(**variables):
+            world.run("llm-test", env=provider.env(provider="anthropic") | variables)
+            return provider.calls[-1].headers["x-api-key"]
+
+        assert key_sent() == KEY
+        (world.data / "local").mkdir(parents=True, exist_ok=True)
+        (world.data / "local" / "llm.key").write_text("saved\n", "utf-16")  # as PowerShell does
+        assert key_sent() == "saved"
+        assert key_sent(AI_MEMORY_LLM_API_KEY="ours") == "ours"

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from tests.real_clients.test_real_clients import TASK, Machine, text_in
-from tests.real_clients.test_real_screens import desk_of, has_daemon, turn
 from tests.rig.screen import READY
+from tests.support.clients import TASK, Machine, desk_of, has_daemon, text_in, turn
 from tests.support.harness import BINARY, assert_in_order, traces
 from tests.support.remembering import texts
 

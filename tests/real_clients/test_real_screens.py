@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.real_clients.test_real_clients import LIMITS, Machine, text_in
-from tests.rig.screen import Desk, Window
+from tests.rig.screen import Window
+from tests.support.clients import LIMITS, Machine, desk_of, has_daemon, text_in, turn
 from tests.support.harness import BINARY
 from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, listed, sources
 
@@ -22,21 +22,6 @@ LEFT = "The callback route is still to do."
 @pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path.resolve())
-
-
-def desk_of(machine):
-    return Desk(machine.home, machine.project, machine.folder, {"TMPDIR": str(machine.temp)})
-
-
-def turn(desk, window, prompt, reply):
-    """Returns all that the model was told."""
-    desk.script({"say": reply})
-    window.ask(prompt, until=reply)
-    return text_in(desk.requests[0])
-
-
-def has_daemon(desk):
-    return any("app-server" in words for words in desk.processes().values())
 
 
 def test_the_rig_waits_for_a_command_that_closes_its_terminal_before_it_exits(tmp_path):

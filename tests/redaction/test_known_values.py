@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.store.test_project_identity import git, new_repository
 from tests.support.harness import traces
 from tests.support.remembering import remember, tool
+from tests.support.repositories import git, new_repository
 from tests.support.syncing import GIT, needs_git, two_machines
 from tests.support.tasks import OAUTH, leave
 from tests.support.transcript_builders import BUILDERS, Claude
@@ -246,6 +246,7 @@ def in_remote(machine):
     return subprocess.check_output(command, env=machine.env)
 
 
+@pytest.mark.frozen
 def test_sync_holds_back_and_names_each_file_with_a_secret_until_it_is_clean(machines):
     desktop, laptop = machines
     leave(desktop, f"Use {TELLING}")

@@ -259,6 +259,7 @@ def test_a_files_style_survives_installing_and_uninstalling(world):
     assert [path.read_bytes() for path in paths] == contents
 
 
+@pytest.mark.frozen
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

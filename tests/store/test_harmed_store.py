@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from tests.store.test_released_store import files_in
-from tests.support.harness import ROOT
+from tests.support.harness import ROOT, files_in
 from tests.support.remembering import memories, on_screen, rules, rules_told, say, suggested, texts
 
 STORE = ROOT / "tests" / "data" / "stores" / "0f47292"

@@ -4,13 +4,14 @@ import io
 import itertools
 import json
 import re
+import sys
 from unittest import mock
 
 import pytest
 
 import ai_memory as m
 from tests.support.harness import ROOT, without_notice
-from tests.support.remembering import page_of, remember, texts
+from tests.support.remembering import page_of, remember, texts, tool
 from tests.support.serving import Server, rpc
 from tests.support.transcript_builders import Claude, Gemini
 
@@ -366,6 +367,7 @@ def test_an_agents_own_memory_file_is_imported_as_notepad_saves_it(world):
     assert texts(world) == ["Café menus in French", "Short commits"]
 
 
+@pytest.mark.frozen
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_export_is_imported_as_powershell_saves_it(world, encoding):
     export = world.temp / "export.json"
@@ -374,8 +376,57 @@ def test_an_export_is_imported_as_powershell_saves_it(world, encoding):
     assert world.run("memory", "get", "a").stdout.strip() == "café"
 
 
+@pytest.mark.frozen
 def test_a_value_from_stdin_is_utf8_or_refused(world):
     for encoding in ("cp1252", "utf-16"):
         assert "UTF-8" in refusal(world, "memory", "store", "a", "-", stdin="café".encode(encoding))
     world.run("memory", "store", "a", "-", stdin=from_notepad("café"))
     assert world.run("memory", "get", "a").stdout.strip() == "café"
+
+
+# Input that isn't as specified, but that other programs write or accept
+
+
+COMMENTED = '{\n  // the theme that Ana likes\n  "theme": "dark" /* for now */\n}\n'
+SETTINGS = {
+    "gemini-cli": ".gemini/settings.json",
+    "qwen-code": ".qwen/settings.json",
+    "copilot-cli": ".copilot/settings.json",
+}
+
+
+@pytest.mark.parametrize("agent", SETTINGS)
+def test_commented_settings_get_hooks_and_uninstall_names_the_backups(world, agent):
+    def run(*words):
+        return world.run(*words, "--agent", agent, "--apply").stdout
+
+    (file := world.home / SETTINGS[agent]).parent.mkdir()
+    file.write_text(COMMENTED)
+    run("install-hooks")
+    assert "session-start" in file.read_text() and "// the theme that Ana" in file.read_text()
+    told = run("uninstall")
+    assert file.read_text() == COMMENTED
+    backups = [*file.parent.glob("*.bak-*")]
+    assert backups and all(str(backup) in told for backup in backups)
+
+
+def test_a_list_may_be_sent_as_text(world):
+    steps = json.dumps(["Add the callback", "Test the refresh"])
+    tool(world, "handoff_begin", summary="OAuth is half done.", next_steps=steps)
+    told = world.handoff()
+    assert "- Add the callback" in told and "- Test the refresh" in told
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the memory of a process")
+def test_a_huge_transcript_of_zeros_is_passed_over_in_little_memory(world):
+    import resource
+
+    (file := world.home / ".claude" / "projects" / "shop" / "zeros.jsonl").parent.mkdir(
+        parents=True
+    )
+    with file.open("wb") as zeros:
+        zeros.truncate(300 << 20)
+    limit = (resource.RLIMIT_DATA, (200 << 20, 200 << 20))
+    done = world.run("import", "sessions", preexec_fn=lambda: resource.setrlimit(*limit))
+    assert "memory" not in done.stderr.replace("ai-memory", "").lower()
+    assert world.json("sessions") == []

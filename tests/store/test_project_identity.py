@@ -1,8 +1,6 @@
 """A project is its repository, wherever that goes. Where we can't tell, the person can say."""
 
-import os
 import shutil
-import subprocess
 import unicodedata
 
 import pytest
@@ -10,10 +8,10 @@ import pytest
 from ai_memory import project_id
 from tests.support.harness import ROOT
 from tests.support.remembering import texts
-from tests.support.syncing import GIT, needs_git
+from tests.support.repositories import RULE, git, new_repository, work_in
+from tests.support.syncing import needs_git
 from tests.support.tasks import COUPONS, OAUTH, leave
 
-RULE = "Never use floats for money."
 SPELLINGS = {
     "Azure": [
         "https://acme@dev.azure.com/acme/Web/_git/shop",
@@ -32,26 +30,6 @@ SPELLINGS = {
         "git@github.com-work:acme/shop.git",
     ],
 }
-
-
-def git(world, folder, *words):
-    person = ("-c", "user.name=Ana", "-c", "user.email=ana@example.com")
-    env = world.env | {"PATH": world.env["PATH"] + os.pathsep + os.path.dirname(GIT)}
-    subprocess.run([GIT, "-C", folder, *person, *words], env=env, check=True, capture_output=True)
-
-
-def new_repository(world, name, origin="", first_commit="Begin"):
-    (folder := world.folder / name).mkdir()
-    git(world, folder, "init", "-qb", "main")
-    git(world, folder, "commit", "--allow-empty", "-m", first_commit)
-    if origin:
-        git(world, folder, "remote", "add", "origin", origin)
-    return folder
-
-
-def work_in(world, folder):
-    leave(world, OAUTH, cwd=folder)
-    world.run("remember", RULE, cwd=folder)
 
 
 def assert_remembers(world, folder):

@@ -5,16 +5,11 @@ import time
 
 import pytest
 
-from tests.support.harness import ROOT, task_in
+from tests.support.harness import ROOT, files_in, task_in
 from tests.support.remembering import memories, say, suggested, tool
 
 STORE = ROOT / "tests" / "data" / "stores" / "format-1"
 GOAL, RULE = "rename the coupon module to 割引", "Never use floats for money"
-
-
-def files_in(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.store.test_project_identity import RULE, git, new_repository, work_in
 from tests.support.harness import WINDOWS, snapshot, traces
 from tests.support.remembering import texts
+from tests.support.repositories import RULE, git, new_repository, work_in
 from tests.support.syncing import needs_git, two_machines
 from tests.support.tasks import COUPONS, OAUTH, leave
 from tests.support.transcript_builders import BUILDERS, Claude

@@ -73,6 +73,12 @@ class World:
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
 
+    def install_program(self):
+        """Run `init`, and from then on the executable that it unpacks, which starts faster."""
+        self.run("init")
+        self.program = next(self.data.glob(f"runtime/*/{PROGRAM}"))
+        return self.program
+
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 
@@ -97,6 +103,10 @@ class World:
 
     def stored_bytes(self):
         return b"\n".join(path.read_bytes() for path in self.data.rglob("*") if path.is_file())
+
+    def traces(self, *words):
+        """The stored files that hold any of these words."""
+        return [name for word in words for name in traces(self.data, word)]
 
     def events(self, *kinds):
         logs = sorted(self.data.glob("journal/*/*/*.jsonl"))
@@ -168,9 +178,7 @@ class AgentSession:
 def unpacked(folder):
     """The executable as `init` unpacks it, which is what installed hooks call."""
     assert BINARY.exists(), f"{BINARY} is missing; run `make build`"
-    world = World(folder)
-    world.run("init")
-    return next(world.data.glob(f"runtime/*/{PROGRAM}"))
+    return World(folder).install_program()
 
 
 def without_notice(printed):
@@ -221,3 +229,8 @@ def traces(folder, word):
     named = {path.relative_to(folder).as_posix(): path for path in files}
     wanted = word.lower().encode()
     return [n for n, path in named.items() if wanted in (n.encode() + path.read_bytes()).lower()]
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,6 +1,6 @@
 """What must hold for any input. Each property draws its input from a source of chance.
 
-test_properties.py runs each on a few seeds, and `make fuzz` on as many as it has time for. Both
+test_module.py runs each on a few seeds, and `make fuzz` on as many as it has time for. Both
 call `check` with the environment of a scratch home.
 """
 
@@ -18,9 +18,9 @@ import subprocess
 from pathlib import Path
 
 import ai_memory as m
-from tests.redaction.test_redaction import HEX, MARKS, ORDINARY, SECRETS
+from tests.support.harness import RECORDINGS
+from tests.support.made_up_secrets import HEX, MARKS, ORDINARY, SECRETS
 
-RECORDINGS = Path(__file__).parents[1] / "data" / "recordings"
 AGENTS = {"claude-code": "claude-code", "codex": "codex", "gemini": "gemini-cli"}
 PIECES = (
     *" \n\t\r\0\"'`\\/.:;,=|&<>()[]{}*#?!%$@^~-_+",
@@ -206,7 +206,7 @@ def innocence(chance, folder):
         return chance.choice(chance.choice((ORDINARY, made_up)))
 
     text = "\n".join(line() for _ in range(6))
-    assert m.scrub(text, m.PROMPT_BYTES) == text
+    assert m.scrub(text, len(text.encode())) == text
 
 
 def secret_marks_on_disk(folder):

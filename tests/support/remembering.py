@@ -4,7 +4,7 @@ import json
 import re
 from datetime import UTC, datetime, timedelta
 
-from tests.support.transcript_builders import Claude
+from tests.support.transcript_builders import Claude, Codex
 
 TIME = re.compile(rb"\d{4}-\d\d-\d\dT[\d:]+Z")
 
@@ -108,3 +108,36 @@ def tools(world, name, *calls):
 
 def tool(world, name, **arguments):
     return tools(world, name, arguments)[0]
+
+
+def call_tools(world, calls):
+    """The replies to (tool, arguments) pairs. A refusal is its text."""
+    requests = (
+        {"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": {"name": t, "arguments": a}}
+        for n, (t, a) in enumerate(calls)
+    )
+    done = world.run("mcp", stdin="".join(json.dumps(r) + "\n" for r in requests).encode())
+    results = [json.loads(line).get("result") or line for line in done.stdout.split("\n")[:-1]]
+    assert [result for result in results if isinstance(result, str)] == []
+    assert len(results) == len(calls)
+    texts = ((result.get("isError"), result["content"][0]["text"]) for result in results)
+    return [text if is_refusal else json.loads(text) for is_refusal, text in texts]
+
+
+def hits_for(world, queries):
+    replies = call_tools(world, [("memory_query", {"query": query}) for query in queries])
+    assert [reply for reply in replies if isinstance(reply, str)] == []
+    return {query: reply["hits"] for query, reply in zip(queries, replies, strict=True)}
+
+
+def paths(hits):
+    return [hit["path"] for hit in hits]
+
+
+def say_in_a_transcript(world, prompts):
+    """One hook reads them all."""
+    codex = Codex(world)
+    for prompt in prompts:
+        codex.prompt(prompt)
+        codex.reply("Done.")
+    codex.hooks.end()

@@ -147,6 +147,7 @@ def test_a_restore_that_is_killed_at_any_step_is_finished_or_never_began(world, 
     assert status == 0 and not outcomes[0] and sum(outcomes) > 6
 
 
+@pytest.mark.frozen
 def test_a_backup_is_consistent_while_hooks_run(world, archive):
     with ThreadPoolExecutor(1) as pool:
         hooks = [pool.submit(world.session().prompt, f"Fix bug {n}.") for n in range(40)]

@@ -10,16 +10,11 @@ import yaml
 from tests.support.harness import to_do_in
 from tests.support.remembering import memories, page_of, remember, say, texts, tool
 from tests.support.serving import Server, rpc
+from tests.support.tasks import OAUTH, leave, listed
+from tests.support.transcript_builders import Claude
 
 RULE = "the zanzibar acquisition closes under the codename quokka, led by our Lisbon office."
 CHINESE = "收购桑给巴尔公司的代号是短尾矮袋鼠。"
-
-
-def traces(world, *words):
-    """The files that hold any of these words, in their bytes or their names."""
-    files = (path for path in world.data.rglob("*") if path.is_file())
-    held = ((p, (bytes(p.relative_to(world.data)) + p.read_bytes()).lower()) for p in files)
-    return [path for path, data in held if any(word.encode() in data for word in words)]
 
 
 def transcript(world, *prompts):
@@ -52,7 +47,7 @@ def test_a_purged_memory_leaves_no_byte_and_the_rest_stays(world, prompt, words)
         "agents' own transcripts"
         in world.run("forget", "--purge", "--confirm", memory["id"]).stdout
     )
-    assert traces(world, *words) == []
+    assert world.traces(*words) == []
     assert world.json("search", "cart total") and world.json("lint") == []
     assert "Fix the cart total" in world.run("handoff", memory["source_session"]).stdout
 
@@ -67,12 +62,12 @@ def test_no_transcript_import_page_or_copy_brings_purged_text_back(world):
     world.run("import", "sessions")
     world.run("write-page", "--path", "a.md", "--body", f"We heard that {RULE}")
     assert "was purged" in world.run("remember", RULE, check=False).stderr
-    assert texts(world) == [] and traces(world, "zanzibar") == []
+    assert texts(world) == [] and world.traces("zanzibar") == []
     shutil.copytree(world.folder / "copy", world.data / "journal", dirs_exist_ok=True)
     shutil.rmtree(world.data / "local")
     world.run("init")
     world.run("maintain")
-    assert traces(world, "zanzibar") == []
+    assert world.traces("zanzibar") == []
 
 
 def test_any_words_can_be_purged_but_only_on_purpose(world):
@@ -80,7 +75,7 @@ def test_any_words_can_be_purged_but_only_on_purpose(world):
     assert "--text" in world.run("forget", "--purge", "correct horse", check=False).stderr
     assert "6 letters" in world.run("forget", "--purge", "--text", "and", check=False).stderr
     world.run("forget", "--purge", "--confirm", "--text", "correct horse battery staple")
-    assert traces(world, "horse") == []
+    assert world.traces("horse") == []
     assert world.texts("prompt") == ["Log in as admin with (erased) and fix the cart"]
 
 
@@ -92,14 +87,14 @@ def test_a_purged_project_is_gone_for_good_and_can_start_anew(world):
     world.run("write-page", "--path", "a.md", "--body", "Zanzibar notes")
     say(world, "Write the quokka post", cwd=world.repository("blog"))
     assert "--confirm" in world.run("purge-project", check=False).stderr
-    assert traces(world, "zanzibar")
+    assert world.traces("zanzibar")
     world.run("purge-project", "--confirm")
     world.run("import", "sessions")
     assert [project["name"] for project in world.json("projects")] == ["blog"]
     live.prompt("Fix the cart")
     live.reply("Fixed.")
     world.run("maintain")
-    assert traces(world, "zanzibar") == []
+    assert world.traces("zanzibar") == []
     assert "Fix the cart" in world.handoff() and world.json("search", "--all-projects", "quokka")
 
 
@@ -126,6 +121,7 @@ def test_purging_one_memory_never_guts_another_unasked(world, purged, other):
     assert other in refusal.stderr and texts(world) == sorted([purged, other])
 
 
+@pytest.mark.frozen
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_only_the_words_leave_a_file_that_a_person_wrote(world, encoding):
     folder = page_of(world, remember(world, "A seed.")).parent
@@ -160,10 +156,10 @@ def purged(world):
 
 def assert_kept_out(world):
     """Both at once, since a later pass might hide a leak, and after what is derived is made."""
-    assert traces(world, "zanzibar") == []
+    assert world.traces("zanzibar") == []
     world.run("maintain")
     assert "zanzibar" not in world.handoff().lower()
-    assert traces(world, "zanzibar") == []
+    assert world.traces("zanzibar") == []
 
 
 # Tool: its calls. It may refuse one, or store the rest of it.
@@ -197,7 +193,7 @@ def test_no_tool_stores_purged_text(purged, name):
     replies = purged.run("mcp", stdin="\n".join(map(json.dumps, calls)).encode()).stdout
     assert len(replies.splitlines()) == len(calls)
     assert_kept_out(purged)
-    assert traces(purged, "otters")
+    assert purged.traces("otters")
     assert [finding for finding in purged.json("lint") if finding["kind"] == "unreadable"] == []
 
 
@@ -301,5 +297,45 @@ def test_the_words_of_a_person_leave_front_matter_under_any_key(world):
     folder = page_of(world, remember(world, "A seed.")).parent
     (folder / "deal.md").write_bytes(f"---\n{matter}pinned: true\n---\nOtters.\n".encode())
     world.run("forget", "--purge", "--confirm", "--text", PHRASE)
-    assert traces(world, "zanzibar") == []
+    assert world.traces("zanzibar") == []
     assert world.json("read-page", "--path", "memories/deal.md")["pinned"]
+
+
+# `session erase` takes one session out of the store, and leaves the others
+
+
+def test_its_log_its_page_and_its_rule_go_and_its_transcript_brings_nothing_back(world):
+    leave(world, OAUTH)
+    log = Claude(world)
+    log.prompt("Remember that the zanzibar deal closes in May.")
+    log.reply("Noted: zanzibar.")
+    log.hooks.end()
+    world.run("maintain")
+    assert texts(world)
+    refused = world.run("session", "erase", log.id, check=False)
+    assert "--confirm" in refused.stderr and world.traces("zanzibar")
+    world.run("session", "erase", log.id, "--confirm")
+    assert world.traces("zanzibar") == []
+    world.run("import", "sessions")
+    log.hooks.start("resume")
+    world.run("maintain")
+    assert world.traces("zanzibar") == []
+    assert [entry["title"] for entry in world.json("sessions")] == [OAUTH]
+
+
+def test_a_session_that_continued_it_keeps_only_its_own_words(world):
+    leave(world, "Draft the zanzibar contract")
+    erased = listed(world, "Draft")["id"]
+    leave(world, "continue", "The signature page is ready.", agent="codex")
+    world.run("maintain")
+    world.run("session", "erase", erased, "--confirm")
+    assert "The signature page is ready." in world.handoff("claude-code")
+    assert len(world.json("search", "signature")) == 1 and world.json("lint") == []
+    assert world.traces("zanzibar") == []
+
+
+def test_an_unknown_or_empty_id_erases_nothing(world):
+    leave(world, OAUTH)
+    for wanted in ("0badc0de", ""):
+        assert world.run("session", "erase", wanted, "--confirm", check=False).returncode
+    assert OAUTH in world.handoff()

@@ -11,6 +11,8 @@ import pytest
 
 from ai_memory import project_id, remote_identity
 from tests.support.harness import WINDOWS, World
+from tests.support.syncing import two_machines
+from tests.support.tasks import COUPONS, leave_at_limit
 
 GIT = shutil.which("git")
 BRANCH = "refs/heads/ai-memory"
@@ -262,6 +264,7 @@ def test_a_store_put_back_from_a_copy_gets_its_later_work_again(desktop, laptop)
     assert len(laptop.texts("prompt")) == 3 and laptop.page("later.md").exists()
 
 
+@pytest.mark.frozen
 def test_hooks_and_another_machine_may_write_while_it_runs(desktop, laptop):
     session = desktop.work("Prompt 0")
     laptop.write("note", "Text.")
@@ -424,3 +427,46 @@ def test_going_back_to_an_archived_version_is_an_edit_that_outlives_a_deletion(d
     desktop.run("delete-page", "--path", "p.md")
     converge(desktop, laptop)
     assert "Draft." in desktop.page("p.md").read_text()
+
+
+# `maintain` syncs by itself, once that is switched on
+
+
+@pytest.fixture
+def synced(tmp_path, runtime):
+    synced = two_machines(tmp_path.resolve(), runtime)
+    for machine in synced:
+        machine.sync()
+    leave_at_limit(synced[0], COUPONS)
+    return synced
+
+
+def switch_on(machine, more=""):
+    (machine.data / "settings.toml").write_text(f"[sync]\nauto = true\n{more}")
+
+
+def test_it_is_off_until_asked_for_and_then_a_task_waits_on_the_other_machine(synced):
+    desktop, laptop = synced
+    switch_on(laptop)
+    desktop.run("maintain")
+    laptop.run("maintain")
+    assert laptop.json("sessions") == []
+    switch_on(desktop)
+    desktop.run("maintain")
+    laptop.run("maintain")
+    desktop.project.rename(desktop.folder / "out-of-sight")  # as it is from another machine
+    assert COUPONS in laptop.handoff("claude-code")
+
+
+@pytest.mark.skipif(WINDOWS, reason="the remote's hook is a shell script")
+def test_a_remote_that_never_answers_is_given_up_on_and_reported(synced):
+    desktop, _ = synced
+    (hook := desktop.remote / "hooks" / "pre-receive").parent.mkdir()
+    hook.write_text('#!/bin/sh\nwhile [ -e "$0" ]; do sleep 0.2; done\nexit 1\n')
+    hook.chmod(0o700)
+    switch_on(desktop, "timeout = 1\n")
+    try:
+        assert "automatic sync failed" in desktop.run("maintain").stderr
+    finally:
+        hook.unlink()
+    assert desktop.sync()["sent"]

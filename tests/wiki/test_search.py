@@ -8,6 +8,7 @@ from datetime import datetime
 import pytest
 
 from tests.support.harness import World
+from tests.support.remembering import hits_for, paths
 
 PAGES = {
     "retry": "`fetchUserProfile` gives up after MAX_RETRY_COUNT attempts, in HTTPClientPool.",
@@ -118,30 +119,6 @@ SYNTAX = (
     *("2024-13-45", "0000-00-00", "February 31"),
     *("\u0301", "\u200d", "\u202e", "\uff9e", "😀", "x" * 3000),
 )
-
-
-def call_tools(world, calls):
-    """The replies to (tool, arguments) pairs. A refusal is its text."""
-    requests = (
-        {"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": {"name": t, "arguments": a}}
-        for n, (t, a) in enumerate(calls)
-    )
-    done = world.run("mcp", stdin="".join(json.dumps(r) + "\n" for r in requests).encode())
-    results = [json.loads(line).get("result") or line for line in done.stdout.split("\n")[:-1]]
-    assert [result for result in results if isinstance(result, str)] == []
-    assert len(results) == len(calls)
-    texts = ((result.get("isError"), result["content"][0]["text"]) for result in results)
-    return [text if is_refusal else json.loads(text) for is_refusal, text in texts]
-
-
-def hits_for(world, queries):
-    replies = call_tools(world, [("memory_query", {"query": query}) for query in queries])
-    assert [reply for reply in replies if isinstance(reply, str)] == []
-    return {query: reply["hits"] for query, reply in zip(queries, replies, strict=True)}
-
-
-def paths(hits):
-    return [hit["path"] for hit in hits]
 
 
 @pytest.fixture(scope="module")

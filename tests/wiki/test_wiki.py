@@ -11,9 +11,8 @@ import pytest
 import yaml
 
 from tests.support.harness import WINDOWS, snapshot
-from tests.support.remembering import memories, page_of, remember, tool
+from tests.support.remembering import call_tools, hits_for, memories, page_of, paths, remember, tool
 from tests.support.serving import eventually
-from tests.wiki.test_search import call_tools, hits_for, paths
 
 BACKGROUND = {"AI_MEMORY_BACKGROUND": None}
 TOKEN = "ghp_" + "a1B2c3D4e5" * 4
@@ -192,6 +191,7 @@ def test_pages_added_edited_and_removed_by_hand_are_picked_up(world):
     assert [*map(paths, hits.values())] == [["My new page.md"], ["a.md"]]
 
 
+@pytest.mark.frozen
 def test_a_page_is_read_however_an_editor_saved_it(world):
     text = "---\ntitle: Café\n---\n\nOtters.\n"
     saved = {

@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from tests.data.stores.write_store import keep_values
-from tests.support.harness import PROGRAM, World
+from tests.support.harness import World
 from tests.support.mock_provider import MockProvider
 from tests.support.remembering import remember, say, tool
 from tests.support.serving import Server
@@ -199,8 +199,7 @@ def main(target):
         world.data = world.folder / "ai-memory-data"
         world.env["AI_MEMORY_DATA_DIR"] = str(world.data)
         world.project = checkout(world, "webshop")
-        world.run("init")
-        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.install_program()
         for step in (
             erase,
             hold_a_full_session,

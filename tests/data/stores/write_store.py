@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.harness import PROGRAM, World
+from tests.support.harness import World
 from tests.support.remembering import remember, tool
 
 
@@ -63,8 +63,7 @@ def main(target):
         world.data = world.folder / "ai-memory-data"
         world.env["AI_MEMORY_DATA_DIR"] = str(world.data)
         world.project = world.repository("webshop", "https://example.com/acme/webshop.git")
-        world.run("init")
-        world.program = next(world.data.glob(f"runtime/*/{PROGRAM}"))
+        world.install_program()
         settings = world.data / "settings.toml"
         settings.write_bytes(settings.read_bytes().replace(b"# budget = 6000", b"budget = 4000"))
         for step in (hold_sessions, write_pages, keep_memories, keep_values):
