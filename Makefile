@@ -8,7 +8,7 @@ WINE := .cache/windows
 WINE_PYTHON := ci/wine.sh python
 FREEZE := -m PyInstaller --noconfirm --clean --log-level WARN
 
-.PHONY: build demo test test-clients lint bench score search-score recall-score torture fuzz clean
+.PHONY: build demo test test-frozen test-clients lint bench score search-score recall-score torture fuzz clean
 .PHONY: rule-score build-windows test-windows test-system bench-windows lint-ci dist
 
 build: dist/ai-memory
@@ -26,6 +26,9 @@ demo: build
 
 test: build
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not real_cli and not system"
+
+test-frozen: export AI_MEMORY_TEST_BINARY = dist/ai-memory
+test-frozen: test
 
 $(CLIENTS)/ready: tests/rig/clients.txt
 	npm install --no-audit --no-fund --prefix $(CLIENTS) $$(cat $<)

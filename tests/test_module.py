@@ -100,6 +100,30 @@ def test_a_running_hook_imports_only_that_list_and_the_regex_engine(world):
         assert loaded - allowed == set(), event
 
 
+WATCH_THE_ENVIRONMENT = """
+import os, sys
+def watched(read):
+    def reading(*arguments):
+        frame = sys._getframe(1)
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        if frame and frame.f_globals["__name__"] == "ai_memory":
+            print(frame.f_lineno)
+        return read(*arguments)
+    return reading
+type(os.environ).__getitem__ = watched(type(os.environ).__getitem__)
+os.getcwd = watched(os.getcwd)
+import ai_memory
+"""
+
+
+def test_loading_it_reads_neither_the_environment_nor_the_working_folder(world):
+    """A fork would keep what was read. The one exception is why the harness has NEVER_FORKED."""
+    printed = world.run("-c", WATCH_THE_ENVIRONMENT, program=sys.executable, cwd=ROOT).stdout
+    lines = {SOURCE.split("\n")[int(number) - 1] for number in printed.split()}
+    assert [line for line in lines if '".claude.json"' not in line] == []
+
+
 def test_the_public_names_are_the_entry_point_and_the_version():
     assert sorted(ai_memory.__all__) == ["__version__", "main"]
     assert callable(ai_memory.main)

@@ -25,6 +25,7 @@ run python -m pip install --quiet -r ci/requirements.txt
 run python -m PyInstaller --noconfirm --clean --log-level WARN --workpath build/release build.spec
 run python -m pip install --quiet -r ci/requirements-dev.txt
 
+export AI_MEMORY_TEST_BINARY=$program # every test runs on what is released
 run python -m pytest -q -n auto -m "$tests"
 run "${bench[@]}" | tee dist/bench.txt
 run python -m ci.release.dist $program

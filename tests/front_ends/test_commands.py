@@ -194,7 +194,7 @@ def test_the_hook_example_in_the_help_works_as_typed(world):
 
 
 def test_bench_times_each_event_on_each_route_in_a_scratch_store(world):
-    report = world.json("bench", "--runs", "1", "--sessions", "2")
+    report = world.json("bench", "--runs", "1", "--sessions", "2", program=BINARY)
     events, routes = ({row[key] for row in report["results"]} for key in ("event", "route"))
     assert report["budget_ms"] == 150
     assert events >= {"session-start", "user-prompt-submit", "post-tool-use", "stop", "session-end"}

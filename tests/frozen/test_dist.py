@@ -125,7 +125,7 @@ def test_pip_installs_a_program_whose_hooks_hand_work_over(tmp_path, package):
     for name in ("ai_memory.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     venv.create(programs.parent, symlinks=True)
-    pip("--python", programs / "python", "install", package(source))
+    pip("--python", programs / "python", "install", "--no-compile", package(source))
     shutil.rmtree(source)
     (world.project / "ai_memory.py").write_text("raise SystemExit('the wrong module')", "utf-8")
 

@@ -274,6 +274,7 @@ def test_an_mcp_message_may_have_10_mib_and_a_batch_100(world):
 DEPTHS = (200, 400, 600, *range(940, 1000, 6), 100_000)  # Python gives up at about 1,000
 
 
+@pytest.mark.frozen  # which depth is the last to fit depends on the frames below `main`
 def test_no_depth_of_nesting_ends_the_mcp_server(world):
     value = tool_call("usage", action="store", key="a", value="HERE")
     shapes = (value, b'{"id": "HERE"}', tool_call("query", query="a", project="HERE"))

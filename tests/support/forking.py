@@ -24,6 +24,8 @@ import time
 import traceback
 from pathlib import Path
 
+import msgspec
+
 ROOT = Path(__file__).resolve().parents[2]
 NUMBER = struct.Struct("q")
 
@@ -52,7 +54,8 @@ class WarmProcess:
                 [sys.executable, "-X", "utf8", "-m", __name__, program, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 cwd=ROOT,
-                env={},  # so that nothing of the developer's is read as the module loads
+                # Without HOME, a path made as the module loads would lead to the real home.
+                env={"HOME": os.path.join(os.devnull, "no-home")},
                 pass_fds=[theirs.fileno()],
             )
 
@@ -118,6 +121,22 @@ def exchange(feed, given, outputs, timeout):
     return map(bytes, printed.values())
 
 
+def rehearse_libraries():
+    """They too compile patterns and load parts of themselves on first use."""
+    import argparse
+    import io
+
+    from ruamel.yaml import YAML
+
+    matter = "title: 'A: b'\ntags: [a, -1, 0.5, true, null]\ndate: 2026-01-02T03:04:05Z\nby: Ana\n"
+    YAML().dump(YAML().load(matter.encode("utf-8-sig").decode("utf-8-sig")), io.StringIO())
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--flag")
+    parser.add_subparsers().add_parser("command").add_argument("words", nargs="*")
+    parser.parse_args(["--flag", "value", "command", "word"])
+    parser.format_help()
+
+
 def warm_up(program):
     """The module, with all done that it would leave until first use. No name in it is relied on."""
     source = (ROOT / "ai_memory.py").read_text(encoding="utf-8")
@@ -125,6 +144,7 @@ def warm_up(program):
         if name != "ai_memory":
             with contextlib.suppress(ImportError):  # another system's, or the build's
                 importlib.import_module(name)
+    rehearse_libraries()
     (bundle,) = Path(program).parent.glob("lib-*")
     sys.frozen, sys.executable, sys._MEIPASS = True, program, str(bundle)
     sys.path.append(str(bundle))
@@ -134,6 +154,9 @@ def warm_up(program):
         if type(thing).__module__ == "ai_memory" and hasattr(type(thing), "__getattr__"):
             with contextlib.suppress(ImportError):
                 getattr(thing, "pattern", None)  # a lazy pattern compiles, a lazy module loads
+        elif isinstance(thing, type) and issubclass(thing, msgspec.Struct):
+            with contextlib.suppress(TypeError, NameError):  # one that is never decoded
+                msgspec.json.Decoder(thing)  # which leaves its fields' types on the class
     gc.collect()
     gc.freeze()  # a collection in a fork would copy every page that it walks
     return ai_memory
