@@ -10562,6 +10562,12 @@ def exclusively(store: Store, job: str, patience: float = 60) -> Iterator[None]:
             portalocker.unlock(file)
 
 
+def is_locked(store: Store, job: str) -> bool:
+    with contextlib.suppress(Busy), exclusively(store, job, patience=0):
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def as_only_server(store: Store) -> Iterator[None]:
     with contextlib.ExitStack() as held:
@@ -14695,7 +14701,7 @@ INDEX_SCHEMA = """
 CREATE TABLE pages (
     id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, file TEXT, path TEXT, key TEXT, stamp TEXT,
     title TEXT, date TEXT, about TEXT, pinned INT, expires_at TEXT, session TEXT, revision TEXT,
-    problem TEXT, superseded INT, memory BLOB, UNIQUE (project, file));
+    problem TEXT, superseded INT, memory BLOB, is_redacted INT, UNIQUE (project, file));
 CREATE INDEX pages_by_key ON pages (key);
 CREATE INDEX pages_by_day ON pages (project, about);
 CREATE TABLE sizes (project TEXT PRIMARY KEY, pages INT, passages INT) WITHOUT ROWID;
@@ -14872,7 +14878,7 @@ class Index:
         row = self.db.execute(query, values).fetchone()
         return row[0] if row else None
 
-    def put(self, page: Page, file: str, stamp: str) -> None:
+    def put(self, page: Page, file: str, stamp: str, is_redacted: bool = False) -> None:
         """Add a page, or change those of its passages that differ. `stamp` is "" without a file."""
         number = self.value(
             "SELECT id FROM pages WHERE project = ? AND file = ?", page.project, file
@@ -14892,7 +14898,7 @@ class Index:
         place = (number, page.project, file, page.path, link_key(page.path), stamp)
         memory = memory_of(page)
         is_retired = bool(memory and (memory.superseded_by or memory.withheld))
-        kept = (problem, is_retired, memory and msgspec.msgpack.encode(memory))
+        kept = (problem, is_retired, memory and msgspec.msgpack.encode(memory), is_redacted)
         row = (*place, *about, *session_shown_by(page), *kept)
         insert = f"INSERT OR REPLACE INTO pages VALUES (?{', ?' * (len(row) - 1)})"
         number = self.db.execute(insert, row).lastrowid or 0
@@ -15360,7 +15366,7 @@ def turns_of_passages(passages: list[str]) -> list[int]:
     """Each one's turn, or 0. The list starts with the title's, as the index counts them."""
     turns = [0]
     for passage in passages:
-        heading = TURN_LINE.match(passage)
+        heading = passage.startswith(TURN_HEADING) and TURN_LINE.match(passage)
         turns.append(int(heading[1]) if heading else turns[-1])
     return turns
 
@@ -15372,6 +15378,7 @@ class Search:
         self.index = index
         self.projects = projects
         self.query = query
+        self.terms_of = functools.cache(lambda page: index.unpacked(page, "terms"))
         self.passing = None if filters == Filters() else pages_passing(index, projects, filters)
         sizes = index.rows("SELECT * FROM sizes WHERE pages")
         inside = [row for row in sizes if row["project"] in projects]
@@ -15454,7 +15461,7 @@ class Search:
 
     def score(self, page: int) -> tuple[float, list[float]]:
         """A page's score, and each passage's. Passage 0 is its title, path and tags."""
-        passages = self.index.unpacked(page, "terms")
+        passages = self.terms_of(page)
         own = [0.0] * len(passages)
         near = [0.0] * (len(passages) + 1)
         length = 1 - BM25_B + BM25_B * len(passages) * self.page_count / self.passage_count
@@ -15488,13 +15495,16 @@ class Search:
 
     def turn_scores(self, page: int, passages: dict[int, list[int]]) -> dict[int, float]:
         """BM25 among a session's turns, each given with its passages: a long one has most words."""
-        terms = self.index.unpacked(page, "terms")
+        terms = self.terms_of(page)
         usual = sum(map(len, passages.values())) / len(passages)
         scores = dict.fromkeys(passages, 0.0)
         for turn, own in passages.items():
             length = 1 - BM25_B + BM25_B * len(own) / usual
+            text = "".join(terms[own[0] : own[-1] + 1])
             for term, (rarity, _) in self.rarity.items():
-                count = sum(term in terms[number] for number in own)
+                count = (
+                    text.count(term) if term.endswith(" ") else sum(term in terms[n] for n in own)
+                )
                 scores[turn] += rarity * count * (BM25_K1 + 1) / (count + BM25_K1 * length)
         return scores
 
@@ -15523,6 +15533,7 @@ class Search:
         passages = self.index.unpacked(row["id"], "passages")[1:]
         turns = turns_of_passages(passages)
         phrase = self.query.strip(" \"'").lower() if len(self.terms) > 1 else ""
+        phrase = phrase if phrase in "".join(passages).lower() else ""
         exact = [
             n
             for n, s in enumerate(scores)
@@ -15535,7 +15546,8 @@ class Search:
             text = TURN_LINE.sub("", "".join(passages[best - 1 : best + 1]))
             text = text.removeprefix(f"# {row['title']}\n").strip() or text
             first = next((start for start, _ in matches_in(text, self.terms)), 0)
-            snippet = snippet_at(text, lower_ascii(text).find(phrase) if best in exact else first)
+            start = lower_ascii(text).find(phrase) if best in exact else first
+            snippet = snippet_at(text, start, row["is_redacted"])
             about = (row["project"], row["path"], row["title"], snippet, row["date"])
             turn = turns[min(best, len(turns) - 1)] or None
             yield score * share, Hit(*about, 0, row["session"], turn, best)
@@ -15565,11 +15577,12 @@ def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
             yield from (found.span() for found in re.compile(runs).finditer(text, *token.span()))
 
 
-def snippet_at(text: str, start: int) -> str:
+def snippet_at(text: str, start: int, is_redacted: bool = False) -> str:
     begin = max(0, start - 60)
     begin = min(start, text.find(" ", begin) + 1) if begin and " " in text[begin:start] else begin
     lines = SNIPPET_MARKUP.sub("", SNIPPET_LABEL.sub(r"\1:", text[begin : begin + 1000]))
-    return ("…" if begin else "") + one_line(without_secrets(lines), SNIPPET_CHARACTERS)
+    lines = without_known(lines) if is_redacted else without_secrets(lines)
+    return ("…" if begin else "") + one_line(lines, SNIPPET_CHARACTERS)
 
 
 # --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
@@ -15693,7 +15706,7 @@ def note_pages_since_purge(index: Index, project: str) -> None:
 
 MOST_POSTINGS = 150  # of a common term, the best memories' only
 # They turn up in any coding prompt, so two texts that share them share little.
-EVERYDAY_TERMS = terms_of(
+EVERYDAY_WORDS = (
     "add app bug build call case change check class clean code command commit create data default"
     " doc error fail feature file find fix folder function help implement issue keep line list live"
     " look main method module name next number open output page pass problem project read remove"
@@ -15703,6 +15716,11 @@ EVERYDAY_TERMS = terms_of(
 PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
 CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
 MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
+
+
+@functools.cache
+def everyday_terms() -> set[str]:
+    return terms_of(EVERYDAY_WORDS)
 
 
 def tell_versions_apart(memories: list[Memory]) -> None:
@@ -15745,7 +15763,7 @@ def subjects_of(text: str) -> set[str]:
     telling = (word for word in opening if word.isascii() and len(stem_of(word)) > 4)
     names = {*PROPER_NAME.findall(text)}
     subjects = (*telling, *(names if len(names) <= MOST_SUBJECTS else ()))
-    return topics_of(" ".join(subjects)).keys() - EVERYDAY_TERMS
+    return topics_of(" ".join(subjects)).keys() - everyday_terms()
 
 
 def precedence_of(memory: Memory) -> int:
@@ -15817,7 +15835,7 @@ def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
     found = [(m, row) for m, row in ranked_memories(index, [project]) if m.is_live()]
     live = {memory.link(): memory for memory, _ in found}
     for memory, row in found:
-        topics = topics_of(memory.text[:1500], EVERYDAY_TERMS)
+        topics = topics_of(memory.text[:1500], everyday_terms())
         subjects = subjects_of(memory.text[:1500])
         entries.append(recall_entry(memory, row, sum(topics.values()), caution_on(memory, live)))
         for term in topics:
@@ -15827,7 +15845,7 @@ def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
         buckets[bucket_of(term, len(buckets))][term] = [len(having), *having[:MOST_POSTINGS]]
     header = {"v": FORMAT, "sign": sign, "count": len(entries), "buckets": len(buckets)}
     header["terms"] = RECALL_VERSION
-    header["everyday"] = sorted(EVERYDAY_TERMS)  # which a hook is then spared stemming
+    header["everyday"] = sorted(everyday_terms())  # which a hook is then spared stemming
     return b"".join(map(json_line, (header, *entries, *buckets)))
 
 
@@ -16174,7 +16192,7 @@ class Feed:
             page.body = text.partition("\n---\n\n")[2]
             stamp = file_stamp(os.stat(self.root / file))
             self.note_written(card, file, is_first=not any(own["stamp"] for own in pages))
-        self.index.put(page, file, stamp)
+        self.index.put(page, file, stamp, is_redacted)
 
     def page_of(self, card: Card, turns: list[Turn], file: str) -> Page:
         query = "SELECT min(file) FROM sessions JOIN pages USING (project, session) WHERE name = ?"
@@ -17882,6 +17900,7 @@ class PastSession:
         self.name = str(self.path)
         status = self.path.stat()
         self.changed = status.st_mtime * 1000
+        self.bytes = status.st_size
         self.size = status.st_size  # anything that grows with it
 
     def origin(self) -> Origin | None:
@@ -17919,6 +17938,7 @@ class OpenCodeSession(PastSession):
         self.db = db
         self.row = row
         self.name = row["id"]
+        self.bytes = 0  # unknown
         self.changed = self.size = row["time_updated"]
 
     def origin(self) -> Origin:
@@ -18095,20 +18115,69 @@ def import_into(
     return is_new
 
 
+def outcome_of_import(store: Store, source: PastSession, dry_run: bool = False) -> str:
+    try:
+        return import_one(store, source, dry_run)
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        return f"skipped ({error.strerror})"
+    except (DamagedTranscript, sqlite3.Error):
+        return "skipped (damaged)"
+
+
 def import_sessions(store: Store, installers: list[Installer], dry_run: bool) -> dict[str, int]:
     outcomes = collections.Counter[str]()
     with past_sessions(installers) as sources:
         for done, source in enumerate(sources, 1):
-            try:
-                outcomes[import_one(store, source, dry_run)] += 1
-            except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-                outcomes[f"skipped ({error.strerror})"] += 1
-            except (DamagedTranscript, sqlite3.Error):
-                outcomes["skipped (damaged)"] += 1
+            outcomes[outcome_of_import(store, source, dry_run)] += 1
             show_progress(done, len(sources))
     if not dry_run:
         sweep_known_values(store)
     return outcomes
+
+
+class FirstImport:
+    """The one that `init` begins, newest first. Any `maintain` goes on with it while its note stands."""
+
+    SECONDS_AT_INIT = 4  # indexing them takes half as long again
+    LARGEST_AT_INIT = 10 * 1024 * 1024
+    BATCH = 50
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.note = store.path("local", "first-import.json")
+
+    def progress(self) -> Json | None:
+        """How many of the agents' sessions are `done`, of the `total`. None once all are."""
+        return parse_object(read_file(self.note))
+
+    def run(self, is_hurried: bool = False) -> int:
+        """Returns how many it imported. In a hurry, it leaves the rest to the background."""
+        deadline = time.monotonic() + self.SECONDS_AT_INIT
+        imported = 0
+        with (
+            exclusively(self.store, "importing", 0),
+            past_sessions(installers_for(None)) as sources,
+        ):
+            for done, source in enumerate(sorted(sources, key=lambda source: -source.changed)):
+                replace_file(self.note, json_line({"done": done, "total": len(sources)}))
+                is_long = source.bytes > self.LARGEST_AT_INIT or time.monotonic() > deadline
+                if is_hurried and is_long:
+                    break
+                if outcome_of_import(self.store, source) == "imported":
+                    imported += 1
+                    if imported % self.BATCH == 0:
+                        self.index()
+            else:
+                self.index()
+                Path(self.note).unlink(missing_ok=True)
+                return imported
+            self.index()
+        start_maintain(self.store)
+        return imported
+
+    def index(self) -> None:
+        sweep_known_values(self.store)
+        Wiki(self.store).catch_up(is_thorough=False)
 
 
 def handoff_from_transcript(store: Store, path: Path, is_full: bool) -> str:
@@ -19167,6 +19236,7 @@ def store_status(store: Store) -> Json:
             "sessions": len(sessions_with_work(offer)),
             "pending_handoffs": len(offer.due()),
         },
+        "importing": FirstImport(store).progress(),
         "agents": [agent_status(store, installer, cards) for installer in INSTALLERS.values()],
         "providers": {kind.role: provider_status(store, kind) for kind in (Llm, Embedder)},
     }
@@ -23861,9 +23931,10 @@ def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
         yield Step(
             "let agents search and write the memory, through MCP", "install-mcp --apply", add
         )
-    if count := sessions_to_import(store, installers):
+    is_under_way = FirstImport(store).progress() and is_locked(store, "importing")
+    if not is_under_way and (count := sessions_to_import(store, installers)):
         what = f"import {counted(count, 'earlier session')}, which agents may delete after 30 days"
-        yield Step(what, "import sessions", lambda: import_history(store, installers))
+        yield Step(what, "import sessions", lambda: import_history(store))
 
 
 def sessions_to_import(store: Store, installers: list[Installer]) -> int:
@@ -23873,12 +23944,14 @@ def sessions_to_import(store: Store, installers: list[Installer]) -> int:
     return 0
 
 
-def import_history(store: Store, installers: list[Installer]) -> None:
-    print("Importing, without secrets:", flush=True)
-    imported = import_sessions(store, installers, dry_run=False).get("imported", 0)
-    print("Writing their pages:", flush=True)
-    Wiki(store).catch_up(rebuild=True)
-    print(f"Imported {counted(imported, 'session')}.")
+def import_history(store: Store) -> None:
+    print("Importing the newest first, without secrets.", flush=True)
+    job = FirstImport(store)
+    imported = job.run(is_hurried=not is_switched_off(os.environ.get("AI_MEMORY_BACKGROUND")))
+    rest = (
+        " The rest follow in the background, and `status` shows how far." if job.progress() else ""
+    )
+    print(f"Imported {counted(imported, 'session')}.{rest}")
 
 
 def store_to_make(store: Store, options: Options) -> Store:
@@ -24157,6 +24230,8 @@ def command_status(store: Store, options: Options) -> None:
     stored = ", ".join(counted(number, name[:-1]) for name, number in status["counts"].items())
     rows = [["Version", __version__], ["Data directory", store.folder], ["Stored", stored]]
     rows.append(["This project", f"{project['name']}: {here}{capture}"])
+    if importing := status["importing"]:
+        rows.append(["Importing", "{done:,} of {total:,} earlier sessions".format(**importing)])
     for agent in status["agents"]:
         hooks = "hooks installed" if agent.hooks_installed else "hooks not installed"
         hooks = f"hooks broken: {agent.problem}; run `doctor`" if agent.problem else hooks
@@ -25159,6 +25234,9 @@ def command_maintain(store: Store, options: Options) -> None:
         if options.background and not takes_its_turn(store):
             return
         written = maintain(Wiki(store), is_thorough=not options.background)
+        if (first_import := FirstImport(store)).progress():
+            with contextlib.suppress(Busy):  # another run is at it
+                first_import.run()
         sync_by_itself(store)
     print(f"Wrote {counted(written, 'session page')}.")
 

@@ -32,6 +32,7 @@ WORK = Path(workpath) / "parts"
 WINDOWS = sys.platform == "win32"
 ANSWERS_CODE = "ai-memory-answers.code"
 COMMANDS_CODE = "ai-memory-commands.code"
+BODIES = ".bodies"
 STRIP = sys.platform == "linux"
 
 sys.path.insert(0, SPECPATH)
@@ -48,6 +49,30 @@ def _load(name):
 gc.disable()  # a hook is over before a collection could pay; commands turn it on again
 _load({ai_memory.HOOK_CODE!r})
 _load({COMMANDS_CODE!r})
+"""
+# A function that reads its real code at its first call. The code goes last, for other threads. The
+# file stays open, since a cleaner may empty the temporary folder under a server.
+LATER = f"""\
+import _thread
+_reading = _thread.allocate_lock()
+def _open_bodies(name):
+    global _bodies
+    _bodies = open(sys._MEIPASS + {os.sep!r} + name, "rb", buffering=0)
+def _first_call(*arguments, _own, **named):
+    function, file, start, size = _own
+    with _reading:
+        file.seek(start)
+        code = file.read(size)
+    exec(marshal.loads(code), globals(), made := dict())
+    real = made[function.__name__]
+    function.__defaults__ = real.__defaults__
+    function.__kwdefaults__.update(real.__kwdefaults__ or ())
+    function.__code__ = real.__code__
+    return real(*arguments, **named)
+def _later(name, start, size, new=type(_first_call), stub=_first_call.__code__, names=globals()):
+    function = new(stub, names, name)
+    function.__kwdefaults__ = dict(_own=(function, _bodies, start, size))
+    return function
 """
 # What the launcher and a hook load. Windows builds have these extension modules built in.
 CORE_BINARIES = re.compile(
@@ -117,6 +142,34 @@ def without_annotations(nodes: list[ast.stmt]) -> list[ast.stmt]:
     return [node for node in nodes if getattr(node, "module", "") != "__future__"]
 
 
+def deferred(nodes: list[ast.stmt], bodies: bytearray) -> list[ast.stmt]:
+    """With each plain function moved to `bodies` until it is called. A run calls few of them."""
+    kept = []
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            node.body = deferred(node.body, bodies)
+        elif isinstance(node, ast.FunctionDef) and can_wait(node):
+            code = marshalled([node])
+            call = f"{node.name} = _later({node.name!r}, {len(bodies)}, {len(code)})"
+            node = ast.parse(call).body[0]
+            bodies += code
+        kept.append(node)
+    return kept
+
+
+def can_wait(function: ast.FunctionDef) -> bool:
+    """A decorator may read it at once, `super` needs its class, and a default its scope."""
+    names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+    defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
+    is_constant = all(isinstance(default, ast.Constant) for default in defaults)
+    return is_constant and not function.decorator_list and "super" not in names
+
+
+def marshalled(nodes: list[ast.stmt]) -> bytes:
+    flags = __future__.annotations.compiler_flag
+    return marshal.dumps(compile(ast.Module(nodes, []), SOURCE.name, "exec", flags, optimize=2))
+
+
 def joined(parts: dict[str, bytes]) -> tuple[bytes, dict[str, tuple[int, int]]]:
     """One file of them all, and each one's start and size in it."""
     starts = itertools.accumulate(map(len, parts.values()), initial=0)
@@ -129,18 +182,19 @@ def code_parts() -> dict[str, bytes]:
     body = ast.parse(SOURCE.read_text(encoding="utf-8")).body
     tests = [ast.unparse(node.test) if isinstance(node, ast.If) else "" for node in body]
     first, second, _ = (n + 1 for n, test in enumerate(tests) if test == "__name__ == '__main__'")
-    # The stub may not change, so the first part loads the second.
-    onward = ast.parse(f"_load({ANSWERS_CODE!r})").body
-    parts = {
-        ai_memory.HOOK_CODE: without_annotations(body[:first]) + onward,
-        ANSWERS_CODE: without_annotations(body[first:second]),
-        COMMANDS_CODE: body[second:],
+    parts = {  # what comes before, the part itself, and what follows it
+        ai_memory.HOOK_CODE: (LATER, body[:first], f"_load({ANSWERS_CODE!r})"),
+        ANSWERS_CODE: ("", body[first:second], ""),
+        COMMANDS_CODE: ("", body[second:], ""),
     }
-    flags = __future__.annotations.compiler_flag
-    return {
-        name: marshal.dumps(compile(ast.Module(nodes, []), SOURCE.name, "exec", flags, optimize=2))
-        for name, nodes in parts.items()
-    }
+    files = {}
+    for name, (before, nodes, after) in parts.items():
+        bodies = bytearray()
+        nodes = deferred(nodes if name == COMMANDS_CODE else without_annotations(nodes), bodies)
+        opening = ast.parse(f"{before}_open_bodies({name + BODIES!r})").body
+        files[name] = marshalled([*opening, *nodes, *ast.parse(after).body])
+        files[name + BODIES] = bytes(bodies)
+    return files
 
 
 def engine_arguments(source: str) -> bytes:
@@ -244,7 +298,7 @@ def as_data(files: dict[str, bytes]) -> list:
 def build(analysis: Analysis, core: list, startup: bytes, library: dict[str, bytes]) -> None:
     rest = {e[0]: binary_data(*e) for e in analysis.binaries if e not in core}
     code = code_parts()
-    rest |= library | {COMMANDS_CODE: code.pop(COMMANDS_CODE)}
+    rest |= library | {name: code.pop(name) for name in (COMMANDS_CODE, COMMANDS_CODE + BODIES)}
     contents = [sys.version.encode(), *code.values(), *rest.values()]
     folder = "lib-" + hashlib.sha256(b"".join(contents)).hexdigest()[:12]
     patterns = {ai_memory.digest(source): data for source, data in compiled_patterns().items()}
