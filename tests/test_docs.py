@@ -29,7 +29,7 @@ def quoted(text):
 
 def shown_flags(command):
     """The first long spelling of each flag that its help shows."""
-    shown = (s for s, about in command.arguments.items() if about.get("help") != argparse.SUPPRESS)
+    shown = (s for s, about in command.flags().items() if about.get("help") != argparse.SUPPRESS)
     return {re.search(r"--[\w-]+", spellings)[0] for spellings in shown if spellings[0] == "-"}
 
 
@@ -58,8 +58,8 @@ def test_the_reference_has_each_setting_and_variable():
 def test_the_reference_has_each_mcp_tool_with_its_arguments():
     rows = re.findall(r"(?m)^\| `((?:memory|context)_\w+)` \|(.*?)\|", reference("api.md"))
     assert {name: quoted(arguments) | {"project", "cwd"} for name, arguments in rows} == {
-        name: set(ai_memory.argument_schema(tool.arguments)["properties"])
-        for name, tool in ai_memory.MCP_TOOLS.items()
+        name: set(ai_memory.tool_arguments(name)[1]["properties"])
+        for name in ai_memory.MCP_TOOLS
     }
 
 
