@@ -23,7 +23,7 @@ def read_cases(path: Path) -> tuple[list[str], list[tuple[str, str]]]:
 def recalled(world: World, memories: list[str], prompts: list[str]) -> list[list[str]]:
     for memory in memories:
         world.run("remember", "--fact", memory)
-    told = (world.session("other").prompt(prompt) for prompt in prompts)
+    told = (world.session().prompt(prompt) for prompt in prompts)
     return [[memory for memory in memories if memory in context] for context in told]
 
 

@@ -15,7 +15,7 @@ from tests.support.harness import World
 
 def teaches(world: World, prompts: list[str]) -> list[bool]:
     for number, prompt in enumerate(prompts):
-        session = world.session("other", cwd=world.folder / str(number))
+        session = world.session(cwd=world.folder / str(number))
         session.prompt(prompt)
         session.end()
     world.run("maintain")

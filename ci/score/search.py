@@ -36,6 +36,8 @@ def main() -> None:
     for with_dates, name in ((True, "with their dates"), (False, "without dates")):
         with tempfile.TemporaryDirectory() as folder:
             world = World(Path(folder).resolve())
+            world.data.mkdir()
+            (world.data / "settings.toml").write_text("[mcp]\nall_projects = true\n", "utf-8")
             found = [rank for c in conversations for rank in ranks(world, c, with_dates)]
         first, in_five = found.count(1) / len(found), 1 - found.count(0) / len(found)
         print(f"Pages {name}: hit@1 {first:.1%}, hit@5 {in_five:.1%} of {len(found)} questions")

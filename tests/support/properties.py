@@ -109,7 +109,7 @@ def payloads(chance, folder):
     assert cards
     for card in cards:
         assert_is_handoff(m.handoff_text(store, [card], scope.checkout))
-        assert m.session_page(card, m.split_turns(m.read_events(store, card)), "")
+        assert m.session_page(card, m.split_turns(m.read_events(store, card)), "a.md", "")
         assert m.observations(store, card)
 
 
