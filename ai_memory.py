@@ -1927,6 +1927,7 @@ def recorded(text: str, limit: int) -> str:
 # --- The data directory: its place, its settings and its error log --------------------------------
 
 FORMAT = 1
+MIGRATED = "migrated"  # in local/, once `migrate` has nothing to do
 DEFAULT_BUDGET = 6000
 SMALLEST_BUDGET = 500
 ERROR_LOG_BYTES = 64 * 1024
@@ -2048,6 +2049,7 @@ class Store:
         with Lock(self.path("local", "seed")) as seed:
             if not os.path.exists(self.path("journal", "FORMAT")):
                 replace_file(self.path("journal", "FORMAT"), b"%d\n" % FORMAT, durable=True)
+                replace_file(self.path("local", MIGRATED), b"")  # a new store needs none
             if not seed.read():
                 seed.overwrite(os.urandom(16).hex().encode())
             return seed.read()
@@ -5227,71 +5229,43 @@ def found_by_claudes_variables(agent: Agent, session_id: str) -> tuple[int, bool
 class Agent:
     """All that a hook must know of an agent. One without a row is handed nothing unless it asks."""
 
-    def __init__(
-        self,
-        name: str,
-        title: str = "",
-        *,
-        program: str = "",
-        home: str = "",  # its own folder, below the user's
-        home_variable: str = "",  # which moves that folder
-        transcript: type[Transcript] | None = None,
-        dialect: Callable[[str, Json], Json] | None = None,
-        # What calls us
-        find_caller: Callable[[Agent, str], tuple[int, bool]] = found_by_process,
-        headless_arguments: tuple[str, ...] = (),
-        runs_on_piped_input: bool = False,  # once, and with no screen
-        switches: tuple[str, ...] = (),  # its flags without a value, if a plain prompt is one run
-        daemon_argument: str = "",
-        shell_variable: str = "",  # which it sets for the commands that its model runs
-        session_variable: str = "",  # in which hooks and MCP servers find its session's id
-        borrows_hooks: Callable[[Json], bool] | None = None,  # true if it ran one of Claude Code's
-        hook_file: str = "",  # in its folder
-        # What its payloads mean
-        has_failure_event: bool = False,  # so that a call reported as ended has succeeded
-        sends_briefs_as_prompts: bool = False,  # a subagent's, with nothing to mark them
-        find_parent: Callable[[Json], str] | None = None,  # if a subagent has an id like any other
-        has_ephemeral_threads: bool = False,  # which it starts itself, with a null transcript
-        own_work_folder: str = "",  # in its folder: sessions there are its own housekeeping
-        # How it is answered
-        first_answered: str = "session-start",  # the first event whose reply its model is shown
-        prompt_event: str = "UserPromptSubmit",
-        envelope: Callable[[str], Json] | None = None,  # for injected text, if not Claude Code's
-        has_start_event: bool = True,
-        hears_at_prompts: bool = True,
-        notice_events: tuple[str, ...] = (),  # those at which it can show the person a line
-        has_powershell: bool = WINDOWS,  # as the shell that its model uses
-        instruction_files: tuple[str, ...] = ("AGENTS.md",),  # which it reads by itself
-    ) -> None:
+    program: str = ""
+    home: str = ""  # its own folder, below the user's
+    home_variable: str = ""  # which moves that folder
+    transcript: type[Transcript] | None = None
+    dialect: Callable[[str, Json], Json] | None = None
+    # What calls us
+    find_caller: Callable[[Agent, str], tuple[int, bool]] = staticmethod(found_by_process)
+    headless_arguments: tuple[str, ...] = ()
+    runs_on_piped_input: bool = False  # once, and with no screen
+    switches: tuple[str, ...] = ()  # its flags without a value, if a plain prompt is one run
+    daemon_argument: str = ""
+    shell_variable: str = ""  # which it sets for the commands that its model runs
+    session_variable: str = ""  # in which hooks and MCP servers find its session's id
+    borrows_hooks: Callable[[Json], bool] | None = None  # true if it ran one of Claude Code's
+    hook_file: str = ""  # in its folder
+    # What its payloads mean
+    has_failure_event: bool = False  # so that a call reported as ended has succeeded
+    sends_briefs_as_prompts: bool = False  # a subagent's, with nothing to mark them
+    find_parent: Callable[[Json], str] | None = None  # if a subagent has an id like any other
+    has_ephemeral_threads: bool = False  # which it starts itself, with a null transcript
+    own_work_folder: str = ""  # in its folder: sessions there are its own housekeeping
+    # How it is answered
+    first_answered: str = "session-start"  # the first event whose reply its model is shown
+    prompt_event: str = "UserPromptSubmit"
+    envelope: Callable[[str], Json] | None = None  # for injected text, if not Claude Code's
+    has_start_event: bool = True
+    hears_at_prompts: bool = True
+    notice_events: tuple[str, ...] = ()  # those at which it can show the person a line
+    has_powershell: bool = WINDOWS  # as the shell that its model uses
+    instruction_files: tuple[str, ...] = ("AGENTS.md",)  # which it reads by itself
+
+    def __init__(self, name: str, title: str = "", **quirks: object) -> None:
         self.name = name
         self.title = title or name
-        self.program = program
-        self.home = home
-        self.home_variable = home_variable
-        self.transcript = transcript
-        self.dialect = dialect
-        self.find_caller = find_caller
-        self.headless_arguments = headless_arguments
-        self.runs_on_piped_input = runs_on_piped_input
-        self.switches = switches
-        self.daemon_argument = daemon_argument
-        self.shell_variable = shell_variable
-        self.session_variable = session_variable
-        self.borrows_hooks = borrows_hooks
-        self.hook_file = hook_file
-        self.has_failure_event = has_failure_event
-        self.sends_briefs_as_prompts = sends_briefs_as_prompts
-        self.find_parent = find_parent
-        self.has_ephemeral_threads = has_ephemeral_threads
-        self.own_work_folder = own_work_folder
-        self.first_answered = first_answered
-        self.prompt_event = prompt_event
-        self.envelope = envelope
-        self.has_start_event = has_start_event
-        self.hears_at_prompts = hears_at_prompts
-        self.notice_events = notice_events
-        self.has_powershell = has_powershell
-        self.instruction_files = instruction_files
+        for quirk, value in quirks.items():
+            getattr(Agent, quirk)  # a misspelt one would otherwise do nothing
+            setattr(self, quirk, value)
 
     def folder(self) -> str:
         return agent_folder(self.home_variable, self.home)
@@ -6038,67 +6012,23 @@ def without_known_in(event: Event) -> Event:
     return with_texts(event, TEXT_FIELDS, without_known) if KNOWN.key else event
 
 
-class Session(Lock):
-    """One session, locked. Its state file is the lock, and can be rebuilt from the journal.
+def publish_card(store: Store, card: Card) -> None:
+    """The caller holds the project's lock."""
+    card["revised"] = max(now_ms(), card["revised"] + 1)
+    append_to_ledger(store, card["project"], {"kind": "card", "card": card})
 
-    The card is what other sessions need to know of it, and goes to the ledger when it changes.
-    """
 
-    def __init__(self, store: Store, name: str, patience: float = 1.5) -> None:
-        super().__init__(state_path(store, name), patience)
+class CardFold:
+    """From a session's events to its card. It takes no lock, and writes nothing."""
+
+    def __init__(self, store: Store, card: Card) -> None:
         self.store = store
-        self.name = name
-        state: Any = as_dict(parse_object(self.read()))
-        self.state: SessionState = state if state.get("v") == FORMAT else {"v": FORMAT}
-        self.card: Card = self.state.setdefault("card", {})
-        self.published = self.card_content()
-        self.events: list[Event] = []
-        self.wants_maintain = False
+        self.card = card
+        self.state: SessionState = {}
         self.is_retold = False  # a prompt was taken back or corrected
-        self.erasures = Erasures(store)
-
-    def card_content(self) -> bytes:
-        """The card without its clocks, which alone aren't worth a ledger line."""
-        return json_line({**self.card, "seen": 0, "worked": 0, "revised": 0, "status_at": 0})
-
-    def begin(self, agent: Agent, session_id: str, project: Checkout) -> None:
-        """Open a log. A reused id gets a new one, and never the old session's project."""
-        project.register()
-        run = self.state.get("run", 0) + 1
-        now = max(now_ms(), self.erasures.purged_at(project.id, self.name) + 1)  # even if set back
-        self.card = {
-            "session": self.name if run == 1 else f"{self.name}+{run}",
-            "agent": agent.name,
-            "project": project.id,
-            "name": project.name,
-            "place": project.place,
-            "began": now,
-            "seen": now,
-            "revised": now,
-            "worked": 0,
-            "status": "new",
-        }
-        self.state = {"v": FORMAT, "run": run, "card": self.card, "root": project.root}
-        self.state["undecided"] = True
-        where: Event = {"project": project.id, "place": project.place, "redactor": REDACTOR}
-        self.add({"kind": "open", "agent": agent.name, "session": scrub(session_id, 200), **where})
-
-    def recover(self, project: Checkout) -> None:
-        """Take up a session whose state is lost, or that began on another machine."""
-        logs = (
-            self.store.path("journal", project.id, writer, self.name + ".jsonl")
-            for writer in writers_of(self.store, project.id)
-        )
-        if any(map(os.path.exists, logs)):
-            self.card.update(Ledger(self.store, project.id, whole=True).cards.get(self.name, {}))
-            self.state |= {"run": 1 if self.card else 0, "root": project.root}
 
     def add(self, event: Event) -> None:
-        event.setdefault("id", new_id())
-        event["at"] = event.get("at") or max(now_ms(), self.card["seen"])
-        if event["at"] > self.erasures.purged_at(self.card["project"], self.card["session"]):
-            self.events.append(event := self.erasures.removed_from_entry(event))
-            self.advance(event)
+        self.advance(event)
 
     def advance(self, event: Event) -> None:
         """Bring the card up to date with one event."""
@@ -6132,8 +6062,12 @@ class Session(Lock):
         if status != "done" or card["status"] not in ("limit", "error"):
             card |= {"status": status, "status_at": event["at"]}
 
+    @classmethod
+    def replaying(cls, store: Store, events: list[Event]) -> Callable[[Card], None]:
+        return lambda card: cls(store, card).replay(events)
+
     def replay(self, events: list[Event]) -> None:
-        """Bring the card up to date with a whole log, and have it published again."""
+        """Bring the card up to date with a whole log."""
         card = self.card
         work = [event for event in events if event["kind"] in (*WORK_KINDS, "written")]
         worked = max([card["worked"], *(event["at"] for event in work)])
@@ -6143,8 +6077,6 @@ class Session(Lock):
         card["ended"] = bool(card.get("ended") or (end and end["at"] >= work[-1]["at"]))
         card |= {"worked": worked, "seen": max(card["seen"], worked)}
         card["revised"] = max(card["revised"], events[-1]["at"])
-        self.events = []
-        self.published = b""
 
     def replay_event(self, event: Event) -> None:
         card = self.card
@@ -6218,6 +6150,68 @@ class Session(Lock):
                 "at": at,
             }
         )
+
+
+class Session(CardFold, Lock):
+    """One session, locked. Its state file is the lock, and can be rebuilt from the journal.
+
+    The card is what other sessions need to know of it, and goes to the ledger when it changes.
+    """
+
+    def __init__(self, store: Store, name: str, patience: float = 1.5) -> None:
+        Lock.__init__(self, state_path(store, name), patience)
+        CardFold.__init__(self, store, {})
+        self.name = name
+        state: Any = as_dict(parse_object(self.read()))
+        self.state = state if state.get("v") == FORMAT else {"v": FORMAT}
+        self.card = self.state.setdefault("card", {})
+        self.published = self.card_content()
+        self.events: list[Event] = []
+        self.wants_maintain = False
+        self.erasures = Erasures(store)
+
+    def card_content(self) -> bytes:
+        """The card without its clocks, which alone aren't worth a ledger line."""
+        return json_line({**self.card, "seen": 0, "worked": 0, "revised": 0, "status_at": 0})
+
+    def begin(self, agent: Agent, session_id: str, project: Checkout) -> None:
+        """Open a log. A reused id gets a new one, and never the old session's project."""
+        project.register()
+        run = self.state.get("run", 0) + 1
+        now = max(now_ms(), self.erasures.purged_at(project.id, self.name) + 1)  # even if set back
+        self.card = {
+            "session": self.name if run == 1 else f"{self.name}+{run}",
+            "agent": agent.name,
+            "project": project.id,
+            "name": project.name,
+            "place": project.place,
+            "began": now,
+            "seen": now,
+            "revised": now,
+            "worked": 0,
+            "status": "new",
+        }
+        self.state = {"v": FORMAT, "run": run, "card": self.card, "root": project.root}
+        self.state["undecided"] = True
+        where: Event = {"project": project.id, "place": project.place, "redactor": REDACTOR}
+        self.add({"kind": "open", "agent": agent.name, "session": scrub(session_id, 200), **where})
+
+    def recover(self, project: Checkout) -> None:
+        """Take up a session whose state is lost, or that began on another machine."""
+        logs = (
+            self.store.path("journal", project.id, writer, self.name + ".jsonl")
+            for writer in writers_of(self.store, project.id)
+        )
+        if any(map(os.path.exists, logs)):
+            self.card.update(Ledger(self.store, project.id, whole=True).cards.get(self.name, {}))
+            self.state |= {"run": 1 if self.card else 0, "root": project.root}
+
+    def add(self, event: Event) -> None:
+        event.setdefault("id", new_id())
+        event["at"] = event.get("at") or max(now_ms(), self.card["seen"])
+        if event["at"] > self.erasures.purged_at(self.card["project"], self.card["session"]):
+            self.events.append(event := self.erasures.removed_from_entry(event))
+            self.advance(event)
 
     def notify(self, line: str) -> None:
         self.state["notices"] = [*self.state.get("notices", ()), line][-3:]
@@ -6409,8 +6403,7 @@ class Session(Lock):
     def publish(self) -> None:
         """The caller holds the project's lock."""
         if self.card_content() != self.published:
-            self.card["revised"] = max(now_ms(), self.card["revised"] + 1)
-            append_to_ledger(self.store, self.card["project"], {"kind": "card", "card": self.card})
+            publish_card(self.store, self.card)
             self.published = self.card_content()
 
     def save(self) -> None:
@@ -6473,6 +6466,18 @@ def refreshed(store: Store, card: Card, tree: WorkTree | None = None) -> Card:
         if json_line(session.state) != before:
             session.save()
         return session.card
+
+
+def revise_card(store: Store, card: Card, change: Callable[[Card], None]) -> Card:
+    """In the ledger, and in its session's state unless that is lost or on another machine."""
+    with Session(store, card["session"].partition("+")[0], patience=0.25) as session:
+        is_own = session.card.get("session") == card["session"]
+        change(card := session.card if is_own else card.copy())
+        with project_lock(store, card["project"]):
+            publish_card(store, card)
+        if is_own and session.held:
+            session.overwrite(json_line(session.state))
+    return card
 
 
 # --- Mending: the ledger, made again from the sessions' logs --------------------------------------
@@ -6541,12 +6546,8 @@ def mend_ledger(store: Store, project: str, most: int | None = None, own: str = 
     ledger = Ledger(store, project, whole=True)
     lost = [(name, events) for name, events in lost_sessions(ledger, most) if name != own]
     for name, events in lost[::-1]:
-        with Session(store, name.partition("+")[0], patience=0.25) as session:
-            if session.card.get("session") != name:  # its state is lost, or is another's
-                session.card = ledger.cards.get(name) or blank_card(ledger, name, events)
-                session.held = False  # so only the ledger is written
-            session.replay(events)
-            session.save()
+        card = ledger.cards.get(name) or blank_card(ledger, name, events)
+        revise_card(store, card, CardFold.replaying(store, events))
     return len(lost)
 
 
@@ -6600,15 +6601,26 @@ def stated_outcome(response: object) -> tuple[bool | None, str]:
     return (stated if code is None else code == 0), output
 
 
+class HookFlags:
+    """What a hook's command line, or a request's query, says."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.event = given.get("--event", "")
+        self.agent = given.get("--agent", "")
+        self.output = given.get("--output", "")  # how an agent that we don't know takes a handoff
+        self.notices = given.get("--notices", "")
+        self.data_dir = given.get("--data-dir", "")
+        self.only_checks = "--check-capture" in given
+
+
 class Payload:
     """One call from any agent, in our own terms. Reading it stores nothing."""
 
-    def __init__(self, store: Store, flags: dict[str, str], payload: Json) -> None:
-        self.output = flags.get("--output", "")
-        self.notice_form = flags.get("--notices", "")
+    def __init__(self, store: Store, flags: HookFlags, payload: Json) -> None:
+        self.flags = flags
         self.notice = ""
         self.payload = payload = self.in_our_terms(flags, payload)
-        self.listens = bool(self.output) or self.agent.name in AGENTS
+        self.listens = bool(self.flags.output) or self.agent.name in AGENTS
         self.session_id = self.find_session_id()
         if parent := self.parent_session(store):
             self.payload = payload = {**payload, "agent_id": self.session_id}
@@ -6621,10 +6633,10 @@ class Payload:
         self.transcript = "" if self.is_subagent else first_text(payload, "transcript_path")
         self.source = first_text(payload, "source") or "startup"
 
-    def in_our_terms(self, flags: dict[str, str], payload: Json) -> Json:
+    def in_our_terms(self, flags: HookFlags, payload: Json) -> Json:
         """It also settles which event of which agent this is."""
-        event = event_called(flags.get("--event") or first_text(payload, "hook_event_name"))
-        agent = calling_agent(flags.get("--agent", ""), payload)
+        event = event_called(flags.event or first_text(payload, "hook_event_name"))
+        agent = calling_agent(flags.agent, payload)
         changes = agent.dialect(event, payload) if agent and agent.dialect else {}
         self.event: str = changes.get("event", event) if agent else "other"
         self.agent = agent or Agent("other")
@@ -6745,13 +6757,15 @@ class Payload:
     def reply(self, context: str) -> bytes:
         reply = self.envelope(context) if context else {}
         before = b""
-        if self.notice and self.notice_form == "stderr":  # our OpenCode plugin makes a toast of it
+        if (
+            self.notice and self.flags.notices == "stderr"
+        ):  # our OpenCode plugin makes a toast of it
             write_all(2, utf8(self.notice))
-        elif self.notice and self.notice_form == "progress":
+        elif self.notice and self.flags.notices == "progress":
             before = json_line({"type": "progress", "message": self.notice})
         elif self.notice:
             reply["systemMessage"] = self.notice
-        if self.output == "text":
+        if self.flags.output == "text":
             return utf8(context + "\n" if context else "")
         return before + json_line(reply)
 
@@ -6762,7 +6776,7 @@ class Payload:
         return {"hookSpecificOutput": {"hookEventName": name, "additionalContext": context}}
 
     def is_on_screen(self) -> bool:
-        events = ON_SCREEN if self.notice_form else self.agent.notice_events
+        events = ON_SCREEN if self.flags.notices else self.agent.notice_events
         return self.event in events and not self.is_subagent
 
     def capture_decision(self) -> bytes:
@@ -6823,7 +6837,7 @@ def folder_of_window(argv: list[str], cwd: str) -> str:
 
 class Hook(Payload):
     def __init__(
-        self, store: Store, flags: dict[str, str], payload: Json, is_remote: bool = False
+        self, store: Store, flags: HookFlags, payload: Json, is_remote: bool = False
     ) -> None:
         store.check_format()  # before a marker is cached there
         super().__init__(store, flags, payload)
@@ -7265,26 +7279,26 @@ def read_payload() -> Json | None:
 
 
 def report_failure(
-    error: BaseException, store: Store, flags: dict[str, str], hook: Hook | None
+    error: BaseException, store: Store, flags: HookFlags, hook: Hook | None
 ) -> bytes:
     """Log it, and return a reply that tells the person, if the agent can show one."""
     cause = str(error) if isinstance(error, AiMemoryError) else repr(error)
     store.warn(cause)
     if hook:
         return hook.failure_reply(cause)
-    is_shown = agent_named(flags.get("--agent", "")).notice_events == ON_SCREEN
-    is_due = is_shown and flags.get("--event") in ON_SCREEN[:2] and cause != BAD_PAYLOAD
+    is_shown = agent_named(flags.agent).notice_events == ON_SCREEN
+    is_due = is_shown and flags.event in ON_SCREEN[:2] and cause != BAD_PAYLOAD
     if is_due and store.shows_notices():
         return json_line({"systemMessage": f"ai-memory: {broken_notice(store, cause)}"})
     return b""
 
 
-def run_hook(kind: type[Hook], flags: dict[str, str], payload: Json | None = None) -> NoReturn:
-    reply = b"" if flags.get("--output") == "text" else b"{}\n"
+def run_hook(kind: type[Hook], flags: HookFlags, payload: Json | None = None) -> NoReturn:
+    reply = b"" if flags.output == "text" else b"{}\n"
     watchdog = Watchdog(reply)
     store = hook = None
     try:
-        store = Store(flags.get("--data-dir", ""))
+        store = Store(flags.data_dir)
         store.open_known_values()
         if sys.platform == "win32":
             import msvcrt
@@ -7297,9 +7311,7 @@ def run_hook(kind: type[Hook], flags: dict[str, str], payload: Json | None = Non
             raise AiMemoryError(BAD_PAYLOAD)
         hook = kind(store, flags, payload)
         reply = (
-            hook.capture_decision()
-            if "--check-capture" in flags
-            else hook.reply(without_known(hook.run()))
+            hook.capture_decision() if flags.only_checks else hook.reply(without_known(hook.run()))
         )
     except BaseException as error:  # nothing that goes wrong here may reach the agent
         if store:
@@ -7335,11 +7347,8 @@ def is_hook_call(argv: list[str]) -> bool:
 
 def record_if_called_to(argv: list[str]) -> None:
     """For a hook that injects nothing. The frozen program has loaded no more than it needs."""
-    flags = read_flags(argv)[0]
-    if is_hook_call(argv) and event_called(flags.get("--event", "")) not in (
-        *ANSWERED_EVENTS,
-        "other",
-    ):
+    flags = HookFlags(read_flags(argv)[0])
+    if is_hook_call(argv) and event_called(flags.event) not in (*ANSWERED_EVENTS, "other"):
         run_hook(Hook, flags)
 
 
@@ -10255,9 +10264,9 @@ class AnsweringHook(Hook):
 
 def run_hook_if_called_as_one(argv: list[str]) -> None:
     if is_hook_call(argv):
-        run_hook(AnsweringHook, read_flags(argv)[0])
+        run_hook(AnsweringHook, HookFlags(read_flags(argv)[0]))
     if not argv and "CLAUDE_PROJECT_DIR" in os.environ and not os.isatty(0):
-        run_hook(AnsweringHook, {})  # older versions of Claude Code drop a hook's `args`
+        run_hook(AnsweringHook, HookFlags({}))  # older versions of Claude Code drop a hook's `args`
 
 
 # --- Handing a command over to the unpacked runtime -----------------------------------------------
@@ -17109,7 +17118,6 @@ def maintain(wiki: Wiki, is_thorough: bool = True) -> int:
     """Do what hooks leave for later. Returns how many session pages were written."""
     store = wiki.store
     store.check_format()
-    keep_old_marks(store)
     with exclusively(store, "maintain", 600):
         for name in list_folder(store.path("local", "backlog")):
             if "." not in name:
@@ -17135,13 +17143,18 @@ def maintain(wiki: Wiki, is_thorough: bool = True) -> int:
     return written
 
 
-def keep_old_marks(store: Store) -> None:
-    """Earlier releases marked a private session only in `local/`."""
-    if not os.path.exists(done := store.path("local", "marks-kept")):
-        states = Path(store.path("local", "sessions")).glob("*.json")
-        muted = (state.stem for state in states if b'"muted":true' in state.read_bytes())
-        PrivateMarks(store).add("muted", muted)
-        replace_file(done, b"")
+def migrate(store: Store) -> None:
+    """What earlier releases kept in `local/`, which may be deleted, moves to where it lasts."""
+    local = Path(store.path("local"))
+    is_done = (local / MIGRATED).exists() or not os.access(local / "seed", os.W_OK)
+    if is_done or store.stored_format() > FORMAT:
+        return
+    states = local.glob("sessions/*.json")
+    muted = (state.stem for state in states if b'"muted":true' in state.read_bytes())
+    PrivateMarks(store).add("muted", muted)
+    if (local / "sync.json").exists() and not os.path.exists(store.path(SYNC_STATE)):
+        rename(str(local / "sync.json"), store.path(SYNC_STATE))
+    replace_file(str(local / MIGRATED), b"")
 
 
 def takes_its_turn(store: Store) -> bool:
@@ -18633,10 +18646,7 @@ def is_much_of(lost: list[str], pages: list[str]) -> bool:
 
 
 def sync_state_path(store: Store) -> str:
-    """Not in local/, which may be deleted. Format 1 has it there."""
-    old = store.path("local", "sync.json")
-    if os.path.exists(old) and not os.path.exists(store.path(SYNC_STATE)):
-        rename(old, store.path(SYNC_STATE))
+    """Not in local/, which may be deleted."""
     exclusions = read_file(store.path(".gitignore"))
     if exclusions and utf8(SYNC_STATE) not in exclusions:  # the remote's address may hold a token
         append_lines(store.path(".gitignore"), utf8(f"/{SYNC_STATE}\n"))
@@ -19064,7 +19074,6 @@ def write_backup(store: Store, target: str) -> Json:
     if not os.path.isdir(store.path("journal")):
         raise AiMemoryError(f"{store.folder} holds no memory; name the right one with --data-dir")
     target = backup_file(store, target)
-    keep_old_marks(store)
     sweep_known_values(store)
     if Erasures(store).markers:
         Wiki(store).catch_up()  # which notes the pages that came after a purge
@@ -19141,7 +19150,6 @@ def restore_backup(store: Store, source: str, force: bool) -> int:
             for name in BACKED_UP_FOLDERS:
                 make_folders(str(draft / name))
             count = unpack_backup(source, draft)
-            keep_old_marks(store)
             lasting = (Path(store.path("journal", folder)) for folder in (".erased", MARKS))
             for markers in (log for folder in lasting for log in folder.glob("*.jsonl")):
                 copy = str(draft / markers.relative_to(store.folder))
@@ -19354,7 +19362,7 @@ class ScratchStore:
         with contextlib.ExitStack() as stack:
             for name in [name for name in os.environ if name.startswith("AI_MEMORY")]:
                 stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
-            flags = {"--agent": agent, "--event": event}
+            flags = HookFlags({"--agent": agent, "--event": event})
             Hook(self.store, flags, self.payload(session, fields), is_remote=True).run()
 
     def play_session(self, events: int) -> None:
@@ -20079,13 +20087,7 @@ def session_or_latest(offer: Offer, wanted: str | None) -> Card:
 
 def mark_ended(store: Store, card: Card) -> Card:
     card = refreshed(store, card, work_tree_of(store, card, checkout_of(card), is_hurried=False))
-    with Session(store, card["session"].partition("+")[0]) as session:
-        if session.card.get("session") != card["session"]:  # it ran on another machine
-            session.card = card.copy()
-            session.held = False  # so only the ledger is written
-        session.card["ended"] = True
-        session.save()
-    return session.card
+    return revise_card(store, card, lambda own: own.update({"ended": True}))
 
 
 def remove_stale_drafts(store: Store) -> None:
@@ -21441,7 +21443,6 @@ def memory_read_page(
 
 BODY = About(
     "its Markdown, or - to read that from stdin",
-    "--body --b",
     read=lambda text: given_text(text, PAGE_BYTES),
 )
 
@@ -21458,7 +21459,7 @@ BODY = About(
 def memory_write_page(
     project: Operations,
     *,
-    path: Annotated[str, About(PATH_HELP, "--path --p")],
+    path: Annotated[str, About(PATH_HELP)],
     body: Annotated[str, BODY],
     title: Annotated[str, About("default: its first heading")] = "",
     kind: Annotated[str, About("such as decision, gotcha or rule", only="command")] = "",
@@ -21731,7 +21732,6 @@ def memory_install_self_routing(project: Operations) -> Json:
 # --- MCP tools: an operation's signature as a schema, and a call as its arguments -----------------
 
 REPLY_CHARACTERS = 24_000
-ARGUMENT_ALIASES = {"q": "query", "search": "query", "n": "limit", "top_k": "limit"}
 
 
 MCP_TOOLS = {name: declared for name, declared in OPERATIONS.items() if "tool" in declared.only}
@@ -21826,7 +21826,7 @@ def call_tool(wiki: Wiki, tool: str, raw: Json, folder: str, caller: Card) -> st
     store.check_format()
     called = MCP_TOOLS[tool]
     arguments, schema = tool_arguments(tool)
-    fields = {ARGUMENT_ALIASES.get(k, k): value for k, value in raw.items() if value is not None}
+    fields = {key: value for key, value in raw.items() if value is not None}
     for key, field in schema["properties"].items():
         if field.get("type") == "array" and isinstance(fields.get(key), str):
             fields[key] = list_in(fields[key])
@@ -23529,7 +23529,9 @@ class Request:
     ) -> Hook:
         if payload is None:
             raise AiMemoryError(BAD_PAYLOAD)
-        flags = {"--event": query.get("event", ""), "--agent": query.get("agent", "other")}
+        flags = HookFlags(
+            {"--event": query.get("event", ""), "--agent": query.get("agent", "other")}
+        )
         fallbacks: Json = {key: query[key] for key in ("session_id", "ingest_key") if key in query}
         cwd = first_text(payload, *CWD_FIELDS) or query.get("cwd")
         payload = {**fallbacks, **payload, "cwd": checked_folder(cwd or NO_FOLDER)}
@@ -24300,7 +24302,7 @@ def command_install_mcp(store: Store, options: Options) -> None:
     {
         **TARGET_FLAG,
         "--print": switch("print the text, and write nothing"),
-        "--apply --no-skills": switch(argparse.SUPPRESS),
+        "--apply": switch(argparse.SUPPRESS),
     },
 )
 def command_install_instructions(store: Store, options: Options) -> None:
@@ -24819,14 +24821,9 @@ def command_mcp(store: Store, options: Options) -> None:
         "--bind": {"default": DEFAULT_BIND, "help": f"address and port ({DEFAULT_BIND})"},
         "--open": switch("open the web page in a browser"),
         "--no-auth": switch("ask for no token (loopback only)"),
-        "--transport": {"choices": ["http", "stdio"], "help": argparse.SUPPRESS},
-        "--enable-web": switch(argparse.SUPPRESS),
     },
 )
 def command_serve(store: Store, options: Options) -> None:
-    if options.transport == "stdio":
-        serve_stdio(store)
-        return
     if is_single_file() and not WINDOWS:  # a cleaner may empty the temporary folder any day
         with contextlib.suppress(OSError):  # a stick may be mounted noexec
             create_store(store)
@@ -25584,7 +25581,7 @@ def run_bare(options: Options, argv: list[str]) -> int:
     if was_double_clicked():
         input(f"{WELCOME}\nPress Enter to close this window. ")
     elif not argv and (payload := piped_payload()):
-        run_hook(AnsweringHook, {}, payload)  # some clients drop a hook's `args`
+        run_hook(AnsweringHook, HookFlags({}), payload)  # some clients drop a hook's `args`
     else:
         print_what_is_open(Store(options.data_dir))
     return 0
@@ -25597,6 +25594,7 @@ def run_command(options: Options) -> int:
         store.check_format()
     if store.stored_format() <= FORMAT and (kept := finish_restore(store)):
         print(f"Finished an interrupted restore. What it replaced is in {kept}", file=sys.stderr)
+    migrate(store)
     if is_single_file():
         sweep_unpacked_copies()
     try:

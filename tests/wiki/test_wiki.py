@@ -168,7 +168,7 @@ def test_session_pages_that_were_removed_moved_or_rewritten_stay_so(world):
     for prompt in ("Add alpacas.", "Add badgers.", "Add camels."):
         world.session().prompt(prompt)
     world.run("maintain")
-    removed, moved, rewritten = session_pages(world)
+    removed, moved, rewritten = sorted(session_pages(world), key=lambda page: page.read_text())
     removed.unlink()
     moved.rename(moved.parent.parent / "kept.md")
     rewritten.write_bytes(b"Only dromedaries.")
