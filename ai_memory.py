@@ -225,7 +225,7 @@ class Regex:
         return getattr(pattern, name)
 
     def compile(self) -> Pattern[str]:
-        arguments = compiled_pattern(self.source)
+        arguments = self.compiled_pattern(self.source)
         if not arguments:
             unpack_libraries()
             import re
@@ -237,20 +237,20 @@ class Regex:
         pattern: Pattern[str] = _sre.compile(self.source, *marshal.loads(arguments))
         return pattern
 
+    @staticmethod
+    def compiled_pattern(source: str) -> bytes:
+        """Empty when run from source, or if the build found Python's private interface changed."""
+        if not FROZEN:
+            return b""
+        from _ai_memory_build import PATTERN_PLACES
 
-def compiled_pattern(source: str) -> bytes:
-    """Empty when run from source, or if the build found Python's private interface changed."""
-    if not FROZEN:
-        return b""
-    from _ai_memory_build import PATTERN_PLACES
-
-    start, size = PATTERN_PLACES.get(digest(source), (0, 0))
-    try:
-        with open(os.path.join(BUNDLE, PATTERNS), "rb", buffering=0) as file:
-            file.seek(start)
-            return file.read(size)
-    except FileNotFoundError:  # a cleaner has emptied the temporary folder under a server
-        return b""
+        start, size = PATTERN_PLACES.get(digest(source), (0, 0))
+        try:
+            with open(os.path.join(BUNDLE, PATTERNS), "rb", buffering=0) as file:
+                file.seek(start)
+                return file.read(size)
+        except FileNotFoundError:  # a cleaner has emptied the temporary folder under a server
+            return b""
 
 
 TIMESTAMP = Regex(r"(\d{4})-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)(?:\.(\d{1,3}))?")
@@ -272,7 +272,6 @@ def printed_size(text: str) -> int:
 PORTABLE_FOLDER = "ai-memory-data"
 COMBINING_MARK = Regex(r"[\u0300-\u036f\u0653-\u0655\u0900-\u0dff\u1160-\u11ff\u3099\u309a]")
 BINARY = getattr(os, "O_BINARY", 0)
-RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 0) if WINDOWS else (0,)
 
 
 def plain_path(path: str) -> str:
@@ -447,6 +446,7 @@ def set_mode(path: str, mode: int) -> None:
 
 def rename(source: str, target: str) -> None:
     """os.replace, waiting out the scanners and editors that hold files open on Windows."""
+    RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 0) if WINDOWS else (0,)
     for pause in RENAME_PAUSES:
         try:
             return os.replace(source, target)
@@ -726,6 +726,12 @@ def booted_at() -> int:
 
 def calling_process(*programs: str) -> tuple[int, list[str]]:
     """The id and arguments of a program, if it started this hook. Only Linux tells cheaply."""
+
+    def is_wrapper(names: list[str], argv: list[str]) -> bool:
+        """Our launcher, a shell, or `qwen` as it starts itself again."""
+        is_shell = names[0].endswith("sh") and "-c" in argv[1:3]
+        return is_shell or names[0] == LAUNCHER or names == ["node", "cli.js"]
+
     pid = os.getppid()
     while sys.platform == "linux" and pid > 1:
         argv = proc_file(pid, "cmdline").decode("utf-8", "replace").split("\0")
@@ -737,12 +743,6 @@ def calling_process(*programs: str) -> tuple[int, list[str]]:
             break
         pid = int(fields[1])
     return 0, []
-
-
-def is_wrapper(names: list[str], argv: list[str]) -> bool:
-    """Our launcher, a shell, or `qwen` as it starts itself again."""
-    is_shell = names[0].endswith("sh") and "-c" in argv[1:3]
-    return is_shell or names[0] == LAUNCHER or names == ["node", "cli.js"]
 
 
 def windows_of_daemon(program: str, argument: str) -> list[tuple[list[str], str, Json]] | None:
@@ -868,7 +868,6 @@ VENDOR_PREFIX = Regex(
     r"|x(?:key|smtp)sib-|secret_|figd_|CFPAT-|sl\.|sk\.ey|tfp_|\d{8,10}:AA|\w{14}\.atlasv1\."
     r"|(?=[0-9a-f]{32}-us\d))"
 )
-SHORTEST_BARE_KEY = 32
 # Random too, and no secret: a checksum, a public key, or an id that an API gave.
 NO_KEY = Regex(
     r"sha\d+[-:]|SHA256:|h1:|AAAA|pk_|phc_|age1|0x|\$|https?:|data:"
@@ -1087,7 +1086,6 @@ SECRET_CONTEXTS = {
 }
 CONTEXT_WORDS = [(w, pattern) for words, pattern in SECRET_CONTEXTS.values() for w in words.split()]
 
-SECRET_NAMES = "pass pw secret token key credential auth パスワード 密码 密碼"
 ASSIGNMENT = Regex(
     r"(pass(?:word|wd|phrase)?|pwd|(?<=_)pw|secret|token|key(?:_base|s)?|credentials?|auth"
     r"|パスワード|密码|密碼)(?:_?\d{1,2}|(?<=secret)string|_(?:prod(?:uction)?|dev(?:elopment)?|test|live|old"
@@ -1098,10 +1096,6 @@ ASSIGNMENT = Regex(
 )
 REST_OF_LINE = Regex(r"[!-~]++(?=\r?\n|\Z)")  # in an .env file, all of it is the value
 NAME_BEFORE = Regex(r"(?a)[\w-]*+ ?\Z")
-SECRET_KEY_NAME = Regex(
-    r"(?:api|access|secret|private|signing|encryption|master|licen[cs]e|auth|account|client|app"
-    r"|subscription|service|session|shared|ssh)[_ -]?\Z"
-)
 NOT_A_VALUE = Regex(
     r"(?a)\$\{|\$\(|\$[A-Z][A-Z_\d]*_[A-Z_\d]+\Z|\$(?:[A-Z_]+|[a-z_]+)\Z|(?:\w+_)?x{3,}\Z|YOUR_[A-Z_]+\b"
     r"|%\w+%\Z|\{\{|\{\w*\}|[{\[(]+\Z|[{\[]\"|<[\w -]+>\Z"
@@ -1117,25 +1111,15 @@ CODE_VALUE = Regex(
     r"|(?:await|new)\Z|(?:[a-z_.]*(?:password|token|secret|_key)|SecretStr"
     r"|Token(?:Kind|Type|Info|Pair)?|[a-z]+(?:\.[a-z]+){2,5}(?:Token|Password|Secret|Key))[,;:)]*\Z"
 )
-SECRET_NAME = Regex(r"[a-z](?:Password|Token|Secret|Key|Hash)\W*\Z")  # hashedPassword
-PLAIN_NAME = Regex(r"[A-Za-z]++(?:[_:.-][A-Za-z]++)*+(?:[_:.-]v?\d\d?)?[,;]?\Z")  # user_profile
 CAMEL_CASE = Regex(r"[a-z]++(?:\.?[A-Z][a-z]++|[._][a-z]++)++[,;)?!]*\Z")
-PROTOCOL_OR_TERM = Regex(r"(?:[A-Z]{2,7}|[A-Za-z]{3,6}\d)\W*\Z")  # EOF, oauth2
-UNCLOSED_OR_ODD = Regex(r"\A[^)\]>]*+\Z|[)\]>]\w|[#@^~%!$|]")
 REST_OF_VALUE = Regex(r"""(?:["'`]++(?![,;)\]}>\s.:])[^\s"'`]++)++""")
-TALLY = Regex(r"\d{1,3}(?:/\d{1,3})?[,.]?\Z")
-PLAIN_WORD = Regex(r"[^\W\d_]{1,15}[.,]?\Z")
-RANDOM_LOOKING = Regex(r"(?a)(?=\D*+\d)(?=[^A-Za-z]*+[A-Za-z])[\w+/=-]{20,}")
 
 SECRET_DATA = Regex(r"(?m)^ *(?:string)?data: *\r?\n((?: +\S.*+\n?)++)")  # in a Kubernetes Secret
 DATA_VALUE = Regex(r"(?m)^ +[\w.-]++: ++(\S{4,}+)\r?$")
 
 SHORTEST_PASSWORD = 8
 SHORTEST_KEY = 16
-HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits
-COMMIT_DIGITS = 40
 IS_GIVEN = Regex(r"\W*+(?:is\W++)?\Z")  # "token is ", and not "auth broke after "
-WORDS_IN_REACH = 9
 MOST_ROWS = 50
 # With the rest of its name, as in PASSWORD_DB. In lower case.
 TELLING_WORD = Regex(
@@ -1165,7 +1149,6 @@ WORD_SO_FAR = Regex(r"(?a)(?<![\w+/:-])[\w+/:-]*+\Z|\Z")
 IS_MY = Regex(r" (?:is|as) (?:my|the|our|your) (?:[\w-]++ ){0,3}\Z")
 WORD_PART = Regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")  # "parseHTTP2" has three
 PRONOUNCEABLE = Regex(r"(?i)(?=[a-z]{3})(?![a-z]*q(?!u))[^\W\daeiouy]{0,3}[aeiouy]")
-CHOPPY = 2.9  # letters in a piece. Names have more, and random text has about two
 MIXED_RUN = Regex(
     r"(?<![A-Za-z\d])(?=[A-Z\d]*+[a-z])(?=[a-z\d]*+[A-Z])(?=[A-Za-z]*+\d)[A-Za-z\d]{14}"
 )
@@ -1221,6 +1204,7 @@ def is_labelled(text: str, start: int, end: int) -> bool:
 
 def is_random(value: str) -> bool:
     """Whether it falls into many short pieces, too few of which could be words."""
+    CHOPPY = 2.9  # letters in a piece. Names have more, and random text has about two
     pieces = WORD_PART.findall(value[:200])
     in_words = sum(map(len, filter(PRONOUNCEABLE.match, pieces)))
     size = sum(map(len, pieces))
@@ -1248,6 +1232,18 @@ def is_made_up(value: str, is_password: bool) -> bool:
 class Assignment:
     """`name = value`, where the name ends in a word such as "token"."""
 
+    SECRET_KEY_NAME = Regex(
+        r"(?:api|access|secret|private|signing|encryption|master|licen[cs]e|auth|account|client|app"
+        r"|subscription|service|session|shared|ssh)[_ -]?\Z"
+    )
+    SECRET_NAME = Regex(r"[a-z](?:Password|Token|Secret|Key|Hash)\W*\Z")  # hashedPassword
+    PLAIN_NAME = Regex(r"[A-Za-z]++(?:[_:.-][A-Za-z]++)*+(?:[_:.-]v?\d\d?)?[,;]?\Z")  # user_profile
+    PROTOCOL_OR_TERM = Regex(r"(?:[A-Z]{2,7}|[A-Za-z]{3,6}\d)\W*\Z")  # EOF, oauth2
+    UNCLOSED_OR_ODD = Regex(r"\A[^)\]>]*+\Z|[)\]>]\w|[#@^~%!$|]")
+    TALLY = Regex(r"\d{1,3}(?:/\d{1,3})?[,.]?\Z")
+    PLAIN_WORD = Regex(r"[^\W\d_]{1,15}[.,]?\Z")
+    RANDOM_LOOKING = Regex(r"(?a)(?=\D*+\d)(?=[^A-Za-z]*+[A-Za-z])[\w+/=-]{20,}")
+
     def __init__(self, text: str, found: Match[str]) -> None:
         self.word = text[found.start(1) : found.end(1)]
         self.before: str = NAME_BEFORE.search(text[max(0, found.start() - 24) : found.start()])[0]
@@ -1266,7 +1262,7 @@ class Assignment:
         name = self.word.lower()
         if NOT_A_VALUE.match(self.value) or (self.is_bare and self.is_code()):
             return False
-        if name.startswith("key") and not SECRET_KEY_NAME.search(self.before.lower()):
+        if name.startswith("key") and not self.SECRET_KEY_NAME.search(self.before.lower()):
             return self.holds_some_key() and not self.is_labelled
         if name == "secret" and NAME_OF_THING.match(self.value):
             return False  # the name that a vault or a cluster keeps it under
@@ -1278,9 +1274,11 @@ class Assignment:
 
     def is_code(self) -> bool:
         if CODE_VALUE.match(self.value):
-            return not (UNCLOSED_OR_ODD.search(self.value) and is_random(self.value))
+            return not (self.UNCLOSED_OR_ODD.search(self.value) and is_random(self.value))
         is_spaced = self.sign.startswith(" ") or (self.sign == ": " and self.value[-1] in ",;")
-        is_name = CAMEL_CASE.match(self.value) and (is_spaced or SECRET_NAME.search(self.value))
+        is_name = CAMEL_CASE.match(self.value) and (
+            is_spaced or self.SECRET_NAME.search(self.value)
+        )
         return bool(is_name) and not is_random(self.value)
 
     def is_prose(self, name: str) -> bool:
@@ -1290,27 +1288,29 @@ class Assignment:
             and not is_random(self.value)
         ):
             return True
-        if name in ("token", "auth") and PROTOCOL_OR_TERM.match(self.value):
+        if name in ("token", "auth") and self.PROTOCOL_OR_TERM.match(self.value):
             return True
-        return self.goes_on and bool(PLAIN_WORD.match(self.value))
+        return self.goes_on and bool(self.PLAIN_WORD.match(self.value))
 
     def holds_some_key(self) -> bool:
         """Caches, maps and columns have keys too."""
         if "PUBLIC" in self.before or self.word.lower() == "keys":
             return False
         if self.word.isupper() and self.before.endswith("_"):
-            return not (PLAIN_NAME.match(self.value) and not is_random(self.value))
+            return not (self.PLAIN_NAME.match(self.value) and not is_random(self.value))
         return (
-            not self.is_in_word and bool(RANDOM_LOOKING.match(self.value)) and is_random(self.value)
+            not self.is_in_word
+            and bool(self.RANDOM_LOOKING.match(self.value))
+            and is_random(self.value)
         )
 
     def means_something_else(self) -> bool:
         """`bypass=1`, `--- PASS: TestX`, `pass: 3/4` and `PWD=/home`."""
         if self.is_in_word or self.value[0] == "/":
             return True
-        if self.word == "pass" and not self.before.endswith("_") and TALLY.match(self.value):
+        if self.word == "pass" and not self.before.endswith("_") and self.TALLY.match(self.value):
             return True
-        return self.is_label and (self.word.isupper() or bool(PLAIN_WORD.match(self.value)))
+        return self.is_label and (self.word.isupper() or bool(self.PLAIN_WORD.match(self.value)))
 
 
 def vendors_tokens(text: str) -> Iterator[Span]:
@@ -1330,6 +1330,7 @@ def bare_keys(text: str) -> Iterator[Span]:
 
 
 def is_bare_key(word: str) -> bool:
+    SHORTEST_BARE_KEY = 32
     if prefix := VENDOR_PREFIX.match(word):
         return len(word) - prefix.end() >= SHORTEST_KEY and is_random(word[prefix.end() :])
     is_long = len(word) >= SHORTEST_BARE_KEY and MIXED_RUN.search(word)
@@ -1347,12 +1348,13 @@ def placed_secrets(text: str, lowered: str) -> Iterator[Span]:
             yield from (found.span(1) for found in DATA_VALUE.finditer(text, *block.span(1)))
 
 
-def starts_line(text: str, start: int) -> bool:
-    before = text[max(0, start - 80) : start].rpartition("\n")[2].removeprefix("export ")
-    return NAME_BEFORE.match(before) is not None
-
-
 def named_secrets(text: str, lowered: str) -> Iterator[Span]:
+    SECRET_NAMES = "pass pw secret token key credential auth パスワード 密码 密碼"
+
+    def starts_line(text: str, start: int) -> bool:
+        before = text[max(0, start - 80) : start].rpartition("\n")[2].removeprefix("export ")
+        return NAME_BEFORE.match(before) is not None
+
     covered = 0
     has_name = any(map(lowered.__contains__, SECRET_NAMES.split()))
     for found in ASSIGNMENT.finditer(lowered) if has_name else ():
@@ -1382,13 +1384,6 @@ def nearby_secrets(text: str, lowered: str, known: list[Span]) -> Iterator[Span]
             yield span
 
 
-def passwords_after_logins(text: str, lowered: str) -> Iterator[Span]:
-    for found in AFTER_LOGIN.finditer(lowered) if " / " in text or " pass" in lowered else ():
-        start, end = found.span(1)
-        if is_likely_value(text[start:end].strip("`\"'.,"), is_password=True, is_close=True):
-            yield start, end
-
-
 def is_inside_word(text: str, told: Match[str]) -> bool:
     """As "key" is in "monkey", and is not in "apiKey"."""
     if LABELLED_ID.match(
@@ -1411,6 +1406,8 @@ def value_before(text: str, start: int, is_password: bool) -> Iterator[Span]:
 
 
 def value_after(text: str, start: int, is_password: bool, known: set[int]) -> Span | None:
+    COMMIT_DIGITS = 40
+    WORDS_IN_REACH = 9
     reach = WITHIN_REACH.match(text, start).end()
     for number, found in enumerate(CANDIDATE.finditer(text, start, reach)):
         if not found.lastindex:
@@ -1433,6 +1430,7 @@ def value_after(text: str, start: int, is_password: bool, known: set[int]) -> Sp
 
 
 def is_likely_value(value: str, is_password: bool, is_close: bool) -> bool:
+    HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits
     if HEXADECIMAL.match(value):  # further off, it is a commit or an id, unless it has a key's size
         is_sized_as_key = value.isalnum() and len(value) in HEXADECIMAL_KEY_SIZES
         return is_sized_as_key or (is_close and len(value) >= SHORTEST_KEY)
@@ -1474,6 +1472,12 @@ def column_below(text: str, start: int) -> Iterator[Span]:
 
 
 def secret_spans(text: str) -> list[Span]:
+    def passwords_after_logins(text: str, lowered: str) -> Iterator[Span]:
+        for found in AFTER_LOGIN.finditer(lowered) if " / " in text or " pass" in lowered else ():
+            start, end = found.span(1)
+            if is_likely_value(text[start:end].strip("`\"'.,"), is_password=True, is_close=True):
+                yield start, end
+
     lowered = lower_ascii(text)
     tokens = [*vendors_tokens(text)]
     spans = [*bare_keys(text), *placed_secrets(text, lowered), *named_secrets(text, lowered)]
@@ -1589,8 +1593,6 @@ def scrub(text: str, limit: int) -> str:
 
 MOST_LEARNED_AT_ONCE = 60
 MOST_SESSION_VALUES = 200
-KNOWN_FRESH_SECONDS = 0.02  # an import would otherwise look at their file for every text
-ANCHOR_LETTERS = 4
 LONGEST_VALUE = 400
 PUNCTUATION_BYTES = bytes(byte for byte in range(128) if not chr(byte).isalnum())
 VALUE_EDGES = " \t\r\n\\\"'`,;.()[]{}<>"
@@ -1620,10 +1622,7 @@ COMMON_FORM = Regex(
 VALUE_JOINT = Regex(r"[:;,=]|%(?=[A-Z][a-z])")
 PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
 UNSTORED_WINDOW = 16 * 1024
-UNSTORED_HINTS = ("pass", "_pw", "secret", "token", "key", "auth", "://")
 SHORTEST_WORD = 5
-SEED_WORDS = 12
-LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
 # In lower case, what stands before a value that is no word of the prose around it.
 SURE_PLACE = Regex(r"""(?:(?:pass|pw)\w*+(?:\W{1,4}| is:? \W?)|\w=["']?|://\S++| -p ?)\Z""")
 
@@ -1640,6 +1639,9 @@ class KnownValues:
     letters, each cut down to one of 16 shades. A text is shaded in one call, and a digest is tried
     only where an anchor stands.
     """
+
+    KNOWN_FRESH_SECONDS = 0.02  # an import would otherwise look at their file for every text
+    ANCHOR_LETTERS = 4
 
     def __init__(self) -> None:
         self.keep_in("")
@@ -1675,7 +1677,7 @@ class KnownValues:
                     file.overwrite(os.urandom(32).hex().encode() + b"\n")
             self.refresh()
         skeleton = skeleton_of(value)
-        anchor = skeleton[:ANCHOR_LETTERS].translate(self.shades).decode()
+        anchor = skeleton[: self.ANCHOR_LETTERS].translate(self.shades).decode()
         manner = ("w" if is_word else "-") + ("s" if len(value.split()) > 1 else "-")
         signs = PUNCTUATION_BYTES.decode()
         lead, trail = (
@@ -1689,7 +1691,7 @@ class KnownValues:
         if (
             own is None
             or not self.path
-            or not ANCHOR_LETTERS <= len(skeleton_of(value)) <= LONGEST_VALUE
+            or not self.ANCHOR_LETTERS <= len(skeleton_of(value)) <= LONGEST_VALUE
         ):
             return
         entry = self.entry_for(value, is_word or len(value) < SHORTEST_PASSWORD)
@@ -1703,39 +1705,42 @@ class KnownValues:
     def places_in(self, skeleton: bytes, entries: Iterable[str]) -> Iterator[tuple[int, int, str]]:
         shaded = skeleton.translate(self.shades).decode()
         for entry in entries:
-            start = shaded.find(entry[:ANCHOR_LETTERS])
+            start = shaded.find(entry[: self.ANCHOR_LETTERS])
             while start >= 0:
                 _, length, summed, rest = entry.split(" ", 3)
                 if self.sum_of(skeleton[start : start + int(length)]) == summed:
                     yield start, start + int(length), rest
-                start = shaded.find(entry[:ANCHOR_LETTERS], start + 1)
+                start = shaded.find(entry[: self.ANCHOR_LETTERS], start + 1)
 
     def spans_in(self, text: str) -> list[Span]:
-        if time.monotonic() - self.read_at > KNOWN_FRESH_SECONDS:
+        if time.monotonic() - self.read_at > self.KNOWN_FRESH_SECONDS:
             self.refresh()
         entries = self.entries + (RECORDING.values or []) if self.key else ()
         if not (places := [*self.places_in(skeleton_of(text), entries)] if entries else ()):
             return []
         sizes = {letter: range(len(skeleton_of(letter))) for letter in set(text)}
         letters = [number for number, letter in enumerate(text) for _ in sizes[letter]]
-        spans = (span_of_value(text, letters[a], letters[b - 1] + 1, rest) for a, b, rest in places)
+        spans = (
+            self.span_of_value(text, letters[a], letters[b - 1] + 1, rest) for a, b, rest in places
+        )
         return [span for span in spans if span]
 
-
-def span_of_value(text: str, start: int, end: int, about: str) -> Span | None:
-    """With the signs at its ends. None where its letters only happen to follow each other."""
-    manner, lead, trail = about.split()
-    is_in_word = any(
-        c.isascii() and c.isalnum() for c in text[max(0, start - 1) : start] + text[end : end + 1]
-    )
-    if ("w" in manner and is_in_word) or ("s" not in manner and " " in text[start:end]):
-        return None
-    before, after = text[max(0, start - int(lead)) : start], text[end : end + int(trail)]
-    signs = "!@#$%^&*+=?_~/-"
-    start -= len(before) - len(before.rstrip(signs))
-    last = end + len(after) - len(after.lstrip(signs))
-    is_syntax = last > end and text[last - 1] in "@/" and text[last : last + 1].isalnum()
-    return start, last - is_syntax
+    @staticmethod
+    def span_of_value(text: str, start: int, end: int, about: str) -> Span | None:
+        """With the signs at its ends. None where its letters only happen to follow each other."""
+        manner, lead, trail = about.split()
+        is_in_word = any(
+            c.isascii() and c.isalnum()
+            for c in text[max(0, start - 1) : start] + text[end : end + 1]
+        )
+        if ("w" in manner and is_in_word) or ("s" not in manner and " " in text[start:end]):
+            return None
+        before, after = text[max(0, start - int(lead)) : start], text[end : end + int(trail)]
+        signs = "!@#$%^&*+=?_~/-"
+        start -= len(before) - len(before.rstrip(signs))
+        last = end + len(after) - len(after.lstrip(signs))
+        is_syntax = last > end and text[last - 1] in "@/" and text[last : last + 1].isalnum()
+        return start, last - is_syntax
 
 
 class Recording(_thread._local):
@@ -1753,6 +1758,11 @@ RECORDING = Recording()
 
 def learn_value(found: str, named_by: str = "", was_only_seen: bool = False) -> None:
     """A lasting value goes from the user's own rules too, so words count for one session only."""
+    SEED_WORDS = 12
+
+    def percent_encoded(value: str) -> str:
+        return "".join(c if c.isalnum() or c in "-_.~" else f"%{ord(c):02X}" for c in value)
+
     value = found.strip(VALUE_EDGES)
     if len(parts := VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
         for part in filter(DISTINCTIVE.match, parts):
@@ -1799,16 +1809,13 @@ def is_surely_a_value(word: str, named_by: str) -> bool:
     return not is_usual and bool(SURE_PLACE.search(named_by))
 
 
-def percent_encoded(value: str) -> str:
-    return "".join(c if c.isalnum() or c in "-_.~" else f"%{ord(c):02X}" for c in value)
-
-
 def percent_decoded(escape: Match[str]) -> str:
     return chr(int(escape[1], 16))
 
 
 def learn_private(block: str) -> None:
     """The whole of it and each value in it for good. Its lines and words, for the session."""
+    LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
     whole = block.strip(VALUE_EDGES)
     KNOWN.add(whole, is_lasting=len(whole) > SHORTEST_WORD, is_word=not DISTINCTIVE.match(whole))
     secret_spans(whole[:UNSTORED_WINDOW])  # which learns those that are named for secrets
@@ -1828,6 +1835,7 @@ def learn_private(block: str) -> None:
 
 def learn_from_unstored(text: str) -> None:
     """From a file or an output that is seen and not kept: the agent may well repeat a value."""
+    UNSTORED_HINTS = ("pass", "_pw", "secret", "token", "key", "auth", "://")
     text = text[:UNSTORED_WINDOW]
     lowered = lower_ascii(text)
     if RECORDING.values is None or not any(map(lowered.__contains__, UNSTORED_HINTS)):
@@ -1930,7 +1938,6 @@ FORMAT = 1
 MIGRATED = "migrated"  # in local/, once `migrate` has nothing to do
 DEFAULT_BUDGET = 6000
 SMALLEST_BUDGET = 500
-ERROR_LOG_BYTES = 64 * 1024
 TOML_BYTES = 64 * 1024
 
 
@@ -1993,24 +2000,11 @@ def parse_toml(path: str, data: bytes) -> Json:
         raise AiMemoryError(f"{path} is not valid TOML: {error}; correct that line") from error
 
 
-def misspelt_keys(table: Json) -> list[str]:
-    """Those that a marker doesn't have, and that look as if they were to keep something out."""
-    import difflib
-
-    def is_near_miss(key: str) -> bool:
-        return key.startswith(PRIVACY_WORDS) or bool(
-            difflib.get_close_matches(key, MARKER_KEYS, cutoff=0.75)
-        )
-
-    return [
-        key
-        for key, value in table.items()
-        if key not in MARKER_KEYS and any(map(is_near_miss, (key, *as_dict(value))))
-    ]
-
-
 class Store:
     """The data directory. Nothing is made on disk until something is written."""
+
+    ERROR_LOG_BYTES = 64 * 1024
+    PRIVACY_WORDS = ("capt", "ignor", "exclu", "disab", "priva", "persist", "record")
 
     def __init__(self, folder: str = "") -> None:
         folder = folder or os.environ.get("AI_MEMORY_DATA_DIR", "")
@@ -2064,7 +2058,7 @@ class Store:
         if table is None:
             whole = parse_toml(path, data)
             table = {key: whole[key] for key in whole if key in TOML_KEYS}  # the rest may be secret
-            table["misspelt"] = misspelt_keys(whole)
+            table["misspelt"] = self.misspelt_keys(whole)
             if os.access(self.path("local"), os.W_OK) and self.stored_format() <= FORMAT:
                 replace_file(cache, json_line(table))
         return table
@@ -2105,11 +2099,26 @@ class Store:
         try:
             os.write(2, utf8(f"ai-memory hook warning: {message}\n"))
             self.check_format()
-            if os.path.exists(log) and os.path.getsize(log) > ERROR_LOG_BYTES:
-                replace_file(log, read_file(log, ERROR_LOG_BYTES // 2).partition(b"\n")[2])
+            if os.path.exists(log) and os.path.getsize(log) > self.ERROR_LOG_BYTES:
+                replace_file(log, read_file(log, self.ERROR_LOG_BYTES // 2).partition(b"\n")[2])
             append_lines(log, json_line({"v": FORMAT, "at": now_ms(), "text": message}))
         except (OSError, AiMemoryError):
             return
+
+    def misspelt_keys(self, table: Json) -> list[str]:
+        """Those that a marker doesn't have, and that look as if they were to keep something out."""
+        import difflib
+
+        def is_near_miss(key: str) -> bool:
+            return key.startswith(self.PRIVACY_WORDS) or bool(
+                difflib.get_close_matches(key, MARKER_KEYS, cutoff=0.75)
+            )
+
+        return [
+            key
+            for key, value in table.items()
+            if key not in MARKER_KEYS and any(map(is_near_miss, (key, *as_dict(value))))
+        ]
 
 
 def program_for(store: Store, in_powershell: bool = WINDOWS) -> str:
@@ -2127,31 +2136,20 @@ def program_for(store: Store, in_powershell: bool = WINDOWS) -> str:
 CAPTURE_KEYS = ("enabled", "ignore_paths")
 MARKER_KEYS = ("capture", "project", "workspace", *CAPTURE_KEYS)
 TOML_KEYS = ("handoff", "bridge", "sync", "mcp", *MARKER_KEYS)
-PRIVACY_WORDS = ("capt", "ignor", "exclu", "disab", "priva", "persist", "record")
 
 
 # --- Projects: which memory a folder belongs to, and what may be captured there -------------------
 
 MARKER = ".ai-memory.toml"
 PERSIST = "AI_MEMORY_PERSIST"
-MISNAMED_MARKERS = (
-    ".ai-memory.toml.txt",  # as Notepad saves it
-    *("ai-memory.toml", ".ai_memory.toml", ".aimemory.toml", ".AI-MEMORY.TOML", ".ai-memory.tml"),
-)
 MOST_IGNORE_PATHS = 128
-QUOTABLE_BYTES = 64 * 1024  # of an ignored file
 MOST_FIGURES = 1000
 FIGURE = Regex(r"(?<![\w.+-])(?:\d{5,}+|[\w.+-]{1,64}+@[\w-]++(?:\.[\w-]++)++)")
 THOUSANDS = Regex(r"(?<=\d),(?=\d{3}\b)")
 
-ORIGIN_URL = Regex(
-    r'(?im)^[ \t]*\[remote\s+"origin"\](?:.*+\n(?![ \t]*\[))*?[ \t]*url[ \t]*=[ \t]*'
-    r'("[^"\n]*|[^#;\n]*)'
-)
 REMOTE_PARTS = Regex(
     r"(?:[\w+]+://(?:.*@)?([^/:@]+)(?::\d*)?/|(?:[^/]*@)?([^/:@\\]{2,}):(?!//))(.+)"
 )
-SEVERAL_GLOBS = Regex(r"[,;\n]|\*.* \S*\*")  # "secrets/**, *.pem" would match nothing
 UNKNOWN_IN_GLOB = Regex(r"[\[\]{}|]|\A\s*[!^]|\$[{A-Z]|%\w+%|\$\Z")  # it would match only itself
 OTHER_DOOR = Regex(r"\A(?:www|ssh|altssh)\.(?=.+\.)")  # ssh.github.com
 # "Host work", and below it "HostName github.com"
@@ -2160,38 +2158,12 @@ SSH_HOST = Regex(
     r"[ \t]*+hostname[ \t=]++(\S++)"
 )
 PATH_WORD = Regex(r"""[^\s"'`=<>|;&(),]+""")
-PATH_LEAD = Regex(r"\A(?:@|\$\{?PWD\}?/)")
-QUOTED_PATH = Regex(r"""(?<=["'])[^"'\n]++(?=["'])""")
 
 
 def safe_name(text: str, limit: int) -> str:
     """A part of a file name that every file system accepts. Add a digest to make it unique."""
     letters = (c if c.isascii() and c.isalnum() else " " for c in text[:200].lower())
     return "-".join("".join(letters).split())[:limit].strip("-")
-
-
-def wildcard_match(
-    pattern: Sequence[str], items: Sequence[str], star: str, same: Callable[[str, str], bool]
-) -> bool:
-    """Glob matching for both levels: `**` over a path's parts and `*` over a part's letters."""
-    here = item = 0
-    retry: tuple[int, int] | None = None
-    while item < len(items):
-        if here < len(pattern) and pattern[here] == star:
-            here += 1
-            retry = here, item
-        elif here < len(pattern) and same(pattern[here], items[item]):
-            here = here + 1
-            item = item + 1
-        elif retry:
-            here, item = retry = retry[0], retry[1] + 1
-        else:
-            return False
-    return all(rest == star for rest in pattern[here:])
-
-
-def name_matches(pattern: str, name: str) -> bool:
-    return pattern == name or wildcard_match(pattern, name, "*", lambda a, b: a in ("?", b))
 
 
 def absolute_in(path: str, folder: str) -> str:
@@ -2222,6 +2194,11 @@ def read_git_file(folder: str, name: str) -> str:
 class Repository:
     """What `.git` says of a checkout, read directly because spawning git costs too much."""
 
+    ORIGIN_URL = Regex(
+        r'(?im)^[ \t]*\[remote\s+"origin"\](?:.*+\n(?![ \t]*\[))*?[ \t]*url[ \t]*=[ \t]*'
+        r'("[^"\n]*|[^#;\n]*)'
+    )
+
     def __init__(self, root: str) -> None:
         self.root = root
         git = os.path.join(root, ".git")
@@ -2235,7 +2212,7 @@ class Repository:
         head = read_git_file(git, "HEAD")
         # A reftable repository keeps a dummy HEAD.
         self.branch = head.partition("ref: refs/heads/")[2].removesuffix(".invalid")
-        found = ORIGIN_URL.search(read_git_file(common, "config"))
+        found = self.ORIGIN_URL.search(read_git_file(common, "config"))
         self.origin = found[1].strip().strip('"') if found else ""
         self.folder = git
         self.common = common
@@ -2297,6 +2274,16 @@ def host_behind(alias: str) -> str:
 
 def marker_in(folder: str) -> str:
     """Its path, or "". One that is misnamed counts, so that it can be refused."""
+    MISNAMED_MARKERS = (
+        ".ai-memory.toml.txt",  # as Notepad saves it
+        *(
+            "ai-memory.toml",
+            ".ai_memory.toml",
+            ".aimemory.toml",
+            ".AI-MEMORY.TOML",
+            ".ai-memory.tml",
+        ),
+    )
     paths = (os.path.join(folder, name) for name in (MARKER, *MISNAMED_MARKERS))
     return next((path for path in paths if os.access(path, os.F_OK)), "")
 
@@ -2384,6 +2371,11 @@ class Checkout:
 class Project(Checkout):
     """A folder's project, its checkout, and the capture policy in force there."""
 
+    QUOTABLE_BYTES = 64 * 1024  # of an ignored file
+    SEVERAL_GLOBS = Regex(r"[,;\n]|\*.* \S*\*")  # "secrets/**, *.pem" would match nothing
+    PATH_LEAD = Regex(r"\A(?:@|\$\{?PWD\}?/)")
+    QUOTED_PATH = Regex(r"""(?<=["'])[^"'\n]++(?=["'])""")
+
     def __init__(self, store: Store, cwd: str, is_probe: bool = False) -> None:
         """A probe tells only which id its own records give it, and looks at no other checkout."""
         self.store = store
@@ -2397,7 +2389,7 @@ class Project(Checkout):
         tables = self.read_markers(markers, cwd)
         marker = markers[0] if markers else marker_in(self.in_main_checkout(checkout) or self.cwd)
         self.marker_folder = os.path.dirname(marker) if markers else marker and checkout
-        name = name_in(tables.get(marker, {}))
+        name = self.name_in(tables.get(marker, {}))
         self.branch = repository.branch if repository else ""
         self.root = self.choose_root(checkout, is_named=bool(name))
         self.place = place_of(store, self.root)
@@ -2414,7 +2406,7 @@ class Project(Checkout):
         signs = [sign and sign + suffix for sign in repository.signs()] if repository else []
         self.records = registry.records_of(signs, home)
         by_place = registry.id_for_place(home, signs, self.records)
-        remotes = [spelling + suffix for spelling in origin_spellings(self.store, repository)]
+        remotes = [spelling + suffix for spelling in self.origin_spellings(self.store, repository)]
         present = [*map(project_id, remotes)]
         former = [record["project"] for record in since_parting(self.records)[::-1]]
         is_apart = not is_probe and registry.is_spin_off(self.records, present)
@@ -2509,15 +2501,17 @@ class Project(Checkout):
             if os.path.basename(path) != MARKER or not os.path.isfile(path):
                 raise AiMemoryError(f"{path} is not read as settings; make it a file, {MARKER}")
             table = self.store.read_toml(path)
-            globs = ignore_paths(path, capture_table(path, table))
+            globs = self.ignore_paths(path, self.capture_table(path, table))
         except (AiMemoryError, PermissionError) as error:
             self.problem = f"{error}. Nothing is captured until then"  # it may have said "off"
             return {}
         folder = os.path.dirname(path)
-        self.ignored += [glob_parts(glob, folder) for glob in globs]
+        self.ignored += [self.glob_parts(glob, folder) for glob in globs]
         if folder == home_folder():  # its bare names hold outside it too
             self.ignored += [
-                ["**", *glob_parts(glob, "")[-2:]] for glob in globs if "/" not in glob.rstrip("/")
+                ["**", *self.glob_parts(glob, "")[-2:]]
+                for glob in globs
+                if "/" not in glob.rstrip("/")
             ]
         return table
 
@@ -2542,7 +2536,7 @@ class Project(Checkout):
         if ignored.startswith("//") or not (os.path.isfile(file) and os.access(file, os.R_OK)):
             return
         with open(file, "rb") as opened:
-            text = opened.read(QUOTABLE_BYTES).decode("latin-1")
+            text = opened.read(self.QUOTABLE_BYTES).decode("latin-1")
         self.withheld.update(figures_in(text))
         learn_from_unstored(text)
 
@@ -2552,7 +2546,7 @@ class Project(Checkout):
         paths = (whole, real_path(whole), self.in_main_checkout(whole) or whole)
         spellings = {composed(slashed(path)).lower() for path in paths}
         return any(
-            wildcard_match(glob, spelling.split("/"), "**", name_matches)
+            self.wildcard_match(glob, spelling.split("/"), "**", self.name_matches)
             for spelling in spellings
             for glob in self.ignored
         )
@@ -2570,7 +2564,7 @@ class Project(Checkout):
                 yield policy
 
     def mentions_ignored(self, text: str, cwd: str) -> bool:
-        return any(self.ignores(path, cwd) for path in possible_paths(text))
+        return any(self.ignores(path, cwd) for path in self.possible_paths(text))
 
     def shown_path(self, path: str, cwd: str) -> str:
         """A path as it is stored: relative to the checkout where it can be."""
@@ -2578,18 +2572,107 @@ class Project(Checkout):
         below = relative_to(whole, self.root) or relative_to(real_path(whole), self.root)
         return scrub(below or whole, 512)
 
+    @staticmethod
+    def wildcard_match(
+        pattern: Sequence[str], items: Sequence[str], star: str, same: Callable[[str, str], bool]
+    ) -> bool:
+        """Glob matching for both levels: `**` over a path's parts and `*` over a part's letters."""
+        here = item = 0
+        retry: tuple[int, int] | None = None
+        while item < len(items):
+            if here < len(pattern) and pattern[here] == star:
+                here += 1
+                retry = here, item
+            elif here < len(pattern) and same(pattern[here], items[item]):
+                here = here + 1
+                item = item + 1
+            elif retry:
+                here, item = retry = retry[0], retry[1] + 1
+            else:
+                return False
+        return all(rest == star for rest in pattern[here:])
 
-def name_in(marker: Json) -> str:
-    name = first_text(marker, "project").strip()
-    workspace = first_text(marker, "workspace")
-    return f"{workspace}/{name}" if name and workspace not in ("", "default") else name
+    def name_matches(self, pattern: str, name: str) -> bool:
+        return pattern == name or self.wildcard_match(
+            pattern, name, "*", lambda a, b: a in ("?", b)
+        )
 
+    @staticmethod
+    def name_in(marker: Json) -> str:
+        name = first_text(marker, "project").strip()
+        workspace = first_text(marker, "workspace")
+        return f"{workspace}/{name}" if name and workspace not in ("", "default") else name
 
-def glob_parts(glob: str, folder: str) -> list[str]:
-    """As in .gitignore, a bare name matches at any depth, and a folder covers its contents."""
-    glob = glob.strip().replace("\\", "/").rstrip("/")
-    whole = absolute_in(glob if "/" in glob else f"**/{glob}", folder)
-    return [*composed(whole).lower().split("/"), "**"]
+    @staticmethod
+    def glob_parts(glob: str, folder: str) -> list[str]:
+        """As in .gitignore, a bare name matches at any depth, and a folder covers its contents."""
+        glob = glob.strip().replace("\\", "/").rstrip("/")
+        whole = absolute_in(glob if "/" in glob else f"**/{glob}", folder)
+        return [*composed(whole).lower().split("/"), "**"]
+
+    def possible_paths(self, text: str) -> set[str]:
+        parts: set[str] = set()
+        for word in {*PATH_WORD.findall(text), *self.QUOTED_PATH.findall(text)}:
+            if is_windows_path(word):
+                parts.add(word)
+            elif word[0] not in "-:":
+                parts.update(word.split(":")[:2])  # HEAD:a.txt:7
+        return (parts | {self.PATH_LEAD.sub("", part) for part in parts}) - {""}
+
+    @staticmethod
+    def origin_spellings(store: Store, repository: Repository | None) -> list[str]:
+        """What identifies its remote, and then what did in format 1, if that differs."""
+        if not repository or not repository.origin:
+            return []
+        if spelt := remote_as_spelt(repository.origin):
+            return [*dict.fromkeys((remote_identity(repository.origin), spelt))]
+        folder = absolute_in(repository.origin.removeprefix("file://"), repository.main_root)
+        return [place_of(store, real_path(folder).removesuffix(os.sep + ".git"))]
+
+    @staticmethod
+    def capture_table(marker: str, table: Json) -> Json:
+        """Read strictly: a slip here would capture what the user meant to keep out."""
+        for key in table.get("misspelt", ()):
+            raise AiMemoryError(f"{marker} has `{key}`, where [capture] may be meant; correct it")
+        if not all(isinstance(table.get(key, ""), str) for key in ("project", "workspace")):
+            raise AiMemoryError(f'a name in {marker} must be a text, as in project = "shop"')
+        capture = table.get("capture", {})
+        if (
+            not isinstance(capture, dict)
+            or capture.keys() - CAPTURE_KEYS
+            or table.keys() & CAPTURE_KEYS
+        ):
+            raise AiMemoryError(
+                f"{marker} takes `enabled` and `ignore_paths`, under [capture]; fix it"
+            )
+        enabled = capture.get("enabled", True)
+        if not is_off(enabled) and not is_on(enabled):
+            raise AiMemoryError(f"enabled in {marker} must be true or false")
+        return capture
+
+    def ignore_paths(self, marker: str, capture: Json) -> list[str]:
+        globs = capture.get("ignore_paths", [])
+        globs = [globs] if isinstance(globs, str) else globs
+        is_list = isinstance(globs, list) and all(isinstance(glob, str) for glob in globs)
+        if not is_list or any(map(self.SEVERAL_GLOBS.search, globs)):
+            example = '["secrets/**", "*.pem"]'
+            raise AiMemoryError(
+                f"ignore_paths in {marker} must be a list of patterns, as {example}"
+            )
+        for glob in filter(UNKNOWN_IN_GLOB.search, globs):
+            raise AiMemoryError(
+                f"ignore_paths in {marker} has {glob!r}, and knows only *, ** and ?; use those"
+            )
+        if len(globs) > MOST_IGNORE_PATHS:
+            raise AiMemoryError(f"ignore_paths in {marker} has over {MOST_IGNORE_PATHS} entries")
+        return [
+            anchored for glob in globs if glob.strip() for anchored in self.anchorings(glob.strip())
+        ]
+
+    @staticmethod
+    def anchorings(glob: str) -> list[str]:
+        """`/secrets` is an absolute path to some people and the project's own folder to others."""
+        return [glob, f".{glob}"] if glob.startswith("/") else [glob]
 
 
 def since_parting(records: list[Json]) -> list[Json]:
@@ -2609,16 +2692,6 @@ def figures_in(text: str) -> list[str]:
     return [digest(figure, 4) for figure in found[:MOST_FIGURES]]
 
 
-def possible_paths(text: str) -> set[str]:
-    parts: set[str] = set()
-    for word in {*PATH_WORD.findall(text), *QUOTED_PATH.findall(text)}:
-        if is_windows_path(word):
-            parts.add(word)
-        elif word[0] not in "-:":
-            parts.update(word.split(":")[:2])  # HEAD:a.txt:7
-    return (parts | {PATH_LEAD.sub("", part) for part in parts}) - {""}
-
-
 def allows_capture(project: Checkout) -> bool:
     """By its settings file. One that can't be read may have said no."""
     return project.captures and not project.problem
@@ -2627,56 +2700,6 @@ def allows_capture(project: Checkout) -> bool:
 def may_capture(project: Checkout) -> bool:
     """By that, and by the environment of this process."""
     return allows_capture(project) and not is_switched_off(os.environ.get(PERSIST))
-
-
-def origin_spellings(store: Store, repository: Repository | None) -> list[str]:
-    """What identifies its remote, and then what did in format 1, if that differs."""
-    if not repository or not repository.origin:
-        return []
-    if spelt := remote_as_spelt(repository.origin):
-        return [*dict.fromkeys((remote_identity(repository.origin), spelt))]
-    folder = absolute_in(repository.origin.removeprefix("file://"), repository.main_root)
-    return [place_of(store, real_path(folder).removesuffix(os.sep + ".git"))]
-
-
-def capture_table(marker: str, table: Json) -> Json:
-    """Read strictly: a slip here would capture what the user meant to keep out."""
-    for key in table.get("misspelt", ()):
-        raise AiMemoryError(f"{marker} has `{key}`, where [capture] may be meant; correct it")
-    if not all(isinstance(table.get(key, ""), str) for key in ("project", "workspace")):
-        raise AiMemoryError(f'a name in {marker} must be a text, as in project = "shop"')
-    capture = table.get("capture", {})
-    if (
-        not isinstance(capture, dict)
-        or capture.keys() - CAPTURE_KEYS
-        or table.keys() & CAPTURE_KEYS
-    ):
-        raise AiMemoryError(f"{marker} takes `enabled` and `ignore_paths`, under [capture]; fix it")
-    enabled = capture.get("enabled", True)
-    if not is_off(enabled) and not is_on(enabled):
-        raise AiMemoryError(f"enabled in {marker} must be true or false")
-    return capture
-
-
-def ignore_paths(marker: str, capture: Json) -> list[str]:
-    globs = capture.get("ignore_paths", [])
-    globs = [globs] if isinstance(globs, str) else globs
-    is_list = isinstance(globs, list) and all(isinstance(glob, str) for glob in globs)
-    if not is_list or any(map(SEVERAL_GLOBS.search, globs)):
-        example = '["secrets/**", "*.pem"]'
-        raise AiMemoryError(f"ignore_paths in {marker} must be a list of patterns, as {example}")
-    for glob in filter(UNKNOWN_IN_GLOB.search, globs):
-        raise AiMemoryError(
-            f"ignore_paths in {marker} has {glob!r}, and knows only *, ** and ?; use those"
-        )
-    if len(globs) > MOST_IGNORE_PATHS:
-        raise AiMemoryError(f"ignore_paths in {marker} has over {MOST_IGNORE_PATHS} entries")
-    return [anchored for glob in globs if glob.strip() for anchored in anchorings(glob.strip())]
-
-
-def anchorings(glob: str) -> list[str]:
-    """`/secrets` is an absolute path to some people and the project's own folder to others."""
-    return [glob, f".{glob}"] if glob.startswith("/") else [glob]
 
 
 # --- Records: each kind of line in a log. docs/format.md says what the fields mean ----------------
@@ -2968,11 +2991,7 @@ RECENT_WORDS = 1200
 MOST_STANDING = 20
 LASTING_KINDS = "prompt answer handoff title link branch task written rollback message note"
 WORDS_KINDS = "reply report summary stop"
-KIND_BYTES = 14  # of a line's opening, which are enough to tell its kind
 ANCESTORS = 6  # how far back a handoff reaches through sessions that continued each other
-CARDS_PER_CHECKOUT = 12
-PENDING_PER_CHECKOUT = 64
-MOST_CARDS = 160
 STALE_AFTER = 14 * DAY
 CHECKPOINT_BYTES = 8 * 1024
 
@@ -3004,6 +3023,7 @@ def entries_in(lines: Iterable[bytes], log: str = "") -> list[Any]:
 
 
 def lines_of_kinds(lines: list[bytes], kinds: str) -> list[bytes]:
+    KIND_BYTES = 14  # of a line's opening, which are enough to tell its kind
     openings = {utf8(f'{{"kind":"{kind}","v":1,')[:KIND_BYTES] for kind in kinds.split()}
     return [line for line in lines if line[:KIND_BYTES] in openings]
 
@@ -3035,15 +3055,12 @@ def standing_work(lines: list[bytes]) -> list[bytes]:
 
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 ERASED = "(erased)"
-ESCAPED_SPACE = Regex(r"(?<!\\)\\[nrt]")  # in YAML, where it would join an "n" to the next word
 ERASABLE_WORD = Regex(rf"[{CJK}…]|[^\W_{CJK}]++")
 # The fields of an entry that hold anyone's words. All others are ids, times and our own enums.
 TEXT_FIELDS = frozenset(
     "text typed question meaning output paths items started asked options job folder subagent"
     " title name branch link queue words files value detail struck notices".split()
 )
-# Names made from such words. A purge reaches them, but redaction would only break them.
-NAME_FIELDS = frozenset("path pages of key namespace".split())
 # In front matter: a key, or a whole line whose value is not anyone's words.
 STRUCTURE_OF_PAGE = Regex(
     r"(?mi)^(?:(?:id|type|tier|kind|rule|pinned|confidence|uses|date|confirmed|expires_at|agent"
@@ -3067,6 +3084,10 @@ def phrase_marker(words: list[str]) -> Json:
 
 class Erasures:
     """What the user purged, and so may not enter the store again by any route."""
+
+    ESCAPED_SPACE = Regex(r"(?<!\\)\\[nrt]")  # in YAML, where it would join an "n" to the next word
+    # Names made from such words. A purge reaches them, but redaction would only break them.
+    NAME_FIELDS = frozenset("path pages of key namespace".split())
 
     def __init__(self, store: Store) -> None:
         self.markers = entries_in(store_wide_lines(store, ".erased"), ".erased")
@@ -3110,14 +3131,14 @@ class Erasures:
         matter_end = page.find("\n---", 3) if page.lstrip("\ufeff \r\n").startswith("---") else 0
         spared = [found.span() for found in STRUCTURE_OF_PAGE.finditer(page, 0, max(0, matter_end))]
         end = max(0, matter_end)
-        plain = ESCAPED_SPACE.sub("  ", page[:end]) + page[end:]
+        plain = self.ESCAPED_SPACE.sub("  ", page[:end]) + page[end:]
         clean = self.removed_from(plain, spared)
         return page if clean == plain else clean
 
     def removed_from_entry(self, entry: Entry) -> Entry:
         if not self.phrases:
             return entry
-        return with_texts(entry, TEXT_FIELDS | NAME_FIELDS, self.removed_from)
+        return with_texts(entry, TEXT_FIELDS | self.NAME_FIELDS, self.removed_from)
 
 
 def with_texts(entry: Entry, fields: frozenset[str], change: Callable[[str], str]) -> Entry:
@@ -3348,6 +3369,10 @@ class Ledger:
     with only the recent sessions, which makes their cost independent of the project's age.
     """
 
+    CARDS_PER_CHECKOUT = 12
+    PENDING_PER_CHECKOUT = 64
+    MOST_CARDS = 160
+
     def __init__(
         self, store: Store, project: str, whole: bool = False, saved: Json | None = None
     ) -> None:
@@ -3472,8 +3497,8 @@ class Ledger:
             # Or a crowd of new windows would free what one of them holds.
             group = (is_task, *manner, "holds" in card)
             counts[group] = counts.get(group, 0) + 1
-            most = PENDING_PER_CHECKOUT if is_task else CARDS_PER_CHECKOUT
-            if counts[group] <= most and len(kept) < MOST_CARDS:
+            most = self.PENDING_PER_CHECKOUT if is_task else self.CARDS_PER_CHECKOUT
+            if counts[group] <= most and len(kept) < self.MOST_CARDS:
                 kept[card["session"]] = card
         self.keep_only(kept)
 
@@ -3499,6 +3524,12 @@ def ledger_of(store: Store, project: Checkout, whole: bool = False, claim: bool 
     With `claim`, that is made final, so that clones see it too and the next repository in the
     same folder doesn't.
     """
+
+    def was_known_as(project: Checkout, old: Ledger) -> bool:
+        places = {card["place"] for card in old.cards.values()}
+        was_here = any(map(project.was_at, places)) or not places  # it may have only pages
+        return old.moved_to in ("", project.id) and (was_here or old.project in project.namesakes)
+
     ledger = Ledger(store, project.id, whole)
     for earlier in (*project.own_ids, *project.earlier_ids, *project.namesakes):
         if (
@@ -3515,12 +3546,6 @@ def ledger_of(store: Store, project: Checkout, whole: bool = False, claim: bool 
         ledger.members[earlier] = now_ms()
         ledger.read_logs()
     return ledger
-
-
-def was_known_as(project: Checkout, old: Ledger) -> bool:
-    places = {card["place"] for card in old.cards.values()}
-    was_here = any(map(project.was_at, places)) or not places  # it may have only pages
-    return old.moved_to in ("", project.id) and (was_here or old.project in project.namesakes)
 
 
 def page_folders_named(store: Store, checkout: Checkout, members: Iterable[str]) -> list[str]:
@@ -3554,13 +3579,8 @@ def handoff_id(card: Card) -> str:
 # --- Who spoke: the user's words, apart from all else that arrives in their place -----------------
 
 SPEECH_BYTES = 512 * 1024  # of a prompt or a reply. More could not be redacted in a hook's time
-MOST_TELLING_WORDS = 3000  # such as "token", near each of which a value is looked for
 TOO_LONG = "characters were too many to store]"
 MID_TURN: Event = {"mid": True}
-PROMPT_ENDING = 1000  # characters
-MESSAGE_BYTES_KEPT = 4 * 1024  # of a template, or of another agent's words
-LONGEST_CODE_BLOCK = 300
-LONGEST_PLAIN_BLOCK = 1500  # one that names no programming language: a diagram, steps, commands
 FENCE_NAME = "ai-memory:untrusted-history"
 RULES_NAME = "ai-memory:user-rules"
 HANDOFF_OPENING = "ai-memory: pending handoff from"
@@ -3636,23 +3656,13 @@ MACHINE_OPENINGS = (
     "You are the forked subagent",
 )
 TERMINAL_NOTICE = Regex(r"\[Terminal [^\]\n]{1,80} notification:")  # VS Code's
-MACHINE_LINES = ("Tool loaded.",)
 RESUMED = "Continue from where you left off."  # Claude Code's, where its transcript says so
-# Built-in commands that reach us only as their templates.
-TEMPLATES = {
-    "Generate a file named AGENTS.md that serves as": "/init",
-    "You are an AI agent that brings the power of Gemini": "/init",
-    "Review the current code changes (staged, unstaged, and untracked": "/review",
-    "Review the code changes against the base branch '": "/review",
-    "Review the code changes introduced by commit ": "/review",
-}
 # The user pressed a key, and the client sent the agent's own plan in their name.
 APPROVED_PLAN = Regex(
     r"Implement the following plan:\n|PLEASE IMPLEMENT THIS PLAN:"
     r"|A previous agent produced the plan"
     r"|[^\n]*+\n\nImplement the plan as specified, it is attached"
 )
-PLAN_FEEDBACK = "User feedback on this plan:"
 # What a client puts before or after the words that were typed.
 BEFORE_REQUEST = Regex(
     r"(?s)\A(?:.*\n)?## My request for Codex:\n|\A\[\[PLAN\]\] *"
@@ -3682,12 +3692,10 @@ AROUND_REPORT = Regex(
     r"|(?:</task_result>|agentId: \w+ \(|resume_hint: |<usage>).*\Z"
 )
 ANSWER_PAIR = Regex(r'"([^"]{1,2000})"="([^"]{1,2000})"')
-QUESTION_REPLY = "<send_user_message_question_reply>"
 ENVELOPE = Regex(
     r"(?m)\A[^\n<]*+\n(?=<)|^[ \t]*+</?[\w-]+(?: [^<>\n]*+)?>|</[\w-]+>$|\n\nThis came from .*"
 )
 CODE_BLOCK = Regex(r"(?s)```([^\n`]*+)\n(.*?)(?:```|\Z)")
-PLAIN_BLOCKS = ("", "text", "sh", "bash", "shell", "console", "powershell")
 APP_DIRECTIVE = Regex(r"(?m)^::[\w-]+\{.*\}[ \t]*$")
 # "429" alone, not inside a request's id. "Context limit reached" is an error of another kind.
 USAGE_LIMIT = Regex(
@@ -3713,6 +3721,14 @@ def unwrapped(text: str) -> str:
 
 def human_text(text: str) -> str:
     """What the user sent, or "" if a client sent all of it."""
+    MACHINE_LINES = ("Tool loaded.",)
+
+    def is_client_command(words: list[str]) -> bool:
+        """As "/model opus" is, and "/login is broken" is not."""
+        if len(words) == 2:
+            return words[0] in COMMANDS_WITH_ARGUMENT and words[1].isascii()
+        return len(words) == 1 and words[0] in CLIENT_COMMANDS
+
     if "<command-name>" in text[:200]:
         parts = dict(SLASH_COMMAND.findall(text[:SPEECH_BYTES]))
         name = parts.get("name", "").strip()
@@ -3726,15 +3742,10 @@ def human_text(text: str) -> str:
     return "" if is_machines or is_client_command(opening.split()) else text
 
 
-def is_client_command(words: list[str]) -> bool:
-    """As "/model opus" is, and "/login is broken" is not."""
-    if len(words) == 2:
-        return words[0] in COMMANDS_WITH_ARGUMENT and words[1].isascii()
-    return len(words) == 1 and words[0] in CLIENT_COMMANDS
-
-
 def whole_speech(text: str) -> str:
     """Past the limit its last lines are kept too: a request often follows a long log."""
+    MOST_TELLING_WORDS = 3000  # such as "token", near each of which a value is looked for
+    PROMPT_ENDING = 1000  # characters
     limit = SPEECH_BYTES
     if len(text) > 4 * MOST_TELLING_WORDS:
         telling = TELLING_WORD.finditer(lower_ascii(text[:limit]))
@@ -3751,6 +3762,18 @@ def whole_speech(text: str) -> str:
 
 def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
     """What arrived as a prompt: the user's request, or a result or a message from elsewhere."""
+    QUESTION_REPLY = "<send_user_message_question_reply>"
+
+    def replies_to_questions(listed: str) -> list[Event]:
+        """Codex sends them as a prompt, in which the questions are the agent's."""
+        given = as_dict(parse_object('{"replies":' + listed.rpartition("</")[0] + "}")).get(
+            "replies"
+        )
+        replies = as_dicts(given if isinstance(given, list) else [given])
+        return answer_events(
+            {"answers": {first_text(r, "question"): r.get("answer") for r in replies}}
+        )
+
     if text.startswith(LAUNCH_PROMPT):
         task = text.removeprefix(LAUNCH_PROMPT)[:8]
         return [{"kind": "prompt", "text": "Continue.", "continues": safe_name(task, 8)}]
@@ -3766,6 +3789,15 @@ def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
 
 
 def request_events(text: str, fields: Event) -> list[Event]:
+    # Built-in commands that reach us only as their templates.
+    TEMPLATES = {
+        "Generate a file named AGENTS.md that serves as": "/init",
+        "You are an AI agent that brings the power of Gemini": "/init",
+        "Review the current code changes (staged, unstaged, and untracked": "/review",
+        "Review the code changes against the base branch '": "/review",
+        "Review the code changes introduced by commit ": "/review",
+    }
+    PLAN_FEEDBACK = "User feedback on this plan:"
     for opening, command in TEMPLATES.items():
         if text.startswith(opening):
             return prompt_events(command, fields) + message_events(text, "template")
@@ -3776,15 +3808,9 @@ def request_events(text: str, fields: Event) -> list[Event]:
     return [event] if text.strip() else []
 
 
-def replies_to_questions(listed: str) -> list[Event]:
-    """Codex sends them as a prompt, in which the questions are the agent's."""
-    given = as_dict(parse_object('{"replies":' + listed.rpartition("</")[0] + "}")).get("replies")
-    replies = as_dicts(given if isinstance(given, list) else [given])
-    return answer_events({"answers": {first_text(r, "question"): r.get("answer") for r in replies}})
-
-
 def message_events(text: str, source: str) -> list[Event]:
     """Words that the agent acted on, and that are from an "agent", "schedule" or "template"."""
+    MESSAGE_BYTES_KEPT = 4 * 1024  # of a template, or of another agent's words
     text = recorded(ENVELOPE.sub("", without_blocks(text)), MESSAGE_BYTES_KEPT).strip()
     return [{"kind": "message", "source": source, "text": text}] if text else []
 
@@ -3813,6 +3839,9 @@ def summary_events(text: str, form: str) -> list[Event]:
 
 
 def without_long_code(block: Match[str]) -> str:
+    LONGEST_CODE_BLOCK = 300
+    LONGEST_PLAIN_BLOCK = 1500  # one that names no programming language: a diagram, steps, commands
+    PLAIN_BLOCKS = ("", "text", "sh", "bash", "shell", "console", "powershell")
     longest = LONGEST_PLAIN_BLOCK if block[1].strip() in PLAIN_BLOCKS else LONGEST_CODE_BLOCK
     return "(code not recorded)" if len(block[2]) > longest else block[0]
 
@@ -3861,7 +3890,6 @@ def answers_to(call: Event, output: str) -> list[Event]:
 # --- Tool calls: one vocabulary, whichever agent made them ----------------------------------------
 
 COMMAND_BYTES = 1000
-OUTPUT_WINDOW = 12_000
 
 WORK_KINDS = frozenset(
     "prompt answer reply message report call refusal command edit plan task tool".split()
@@ -3888,16 +3916,7 @@ SUBAGENT_TOOLS |= dict.fromkeys(
 QUESTION_TOOLS = ("request_user_input", "ask_user", "AskUserQuestion")
 LAUNCH_NOTICES = ("Async agent launched", "Spawned successfully", "{")  # the result comes later
 PLAN_TOOLS = ("ExitPlanMode", "exit_plan_mode")
-BACKGROUND_FIELDS = ("run_in_background", "is_background", "isBackground")
-PATH_FIELDS = ("file_path", "filePath", "notebook_path", "absolute_path", "path", "dir_path")
 
-LEFT_OUT = "(a line about an ignored path)"
-WORDS_OF_AGENT = frozenset(("text", "items", "started", "job"))
-PATH_IN_PROSE = Regex(r"(?<![\w@~./\\:-])(?:[A-Za-z]:)?[\w@~-]*+[./\\][\w./\\][\w@./\\-]*+")
-SETTINGS_FILE = Regex(
-    r"(?i)env|rc\Z|secret|credential|\.(?:ya?ml|json|toml|ini|c(?:on)?fg?|properties)\Z"
-)
-PATCHED_FILE = Regex(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
 HEREDOC = Regex(r"""(?sm)<<-?\s?\\?["']?(\w{1,40}+)["']?([^\n]*+)\n(.*?)(?:^[ \t]*\1\b|\Z)""")
 VIEWER = Regex(
     r"(?!sed\b.* -(?:[Enr]*i|-in-place)|find\b.* -(?:delete|exec sed -i))"
@@ -3923,22 +3942,14 @@ FAILURE_LINE = Regex(
     r"|^Failed!|\*\*\* .{0,200}Error"
     r"|command not found|No such file|^\S{1,200}:\d+:\d+: "
 )
-# A line with none of these can't match FAILURE_LINE, which is slow to say so.
-FAILURE_HINT = Regex(
-    r":|ail|AIL|rror|RR|E  |not ok| issue| problem|not found|No such|Traceback|Exception|panic"
-    r"|fatal|[✗✕×●]"
-)
 RESULT_LINE = Regex(
     r"\b\d+ (?:passed|passing|tests?|examples|issues)\b|^ok\b|^OK\b|^PASS\b|^Success|checks passed"
     r"|^test result|^\[[^\]]{1,200} [0-9a-f]{7,40}\] |^https://\S+/(?:pull|merge_requests)/\d+$"
     r"|^Switched to|^.{0,40} \S+ -> \S+$|^Everything up-to-date"
     r"|^Passed!|^Build succeeded|BUILD SUCCESS|\(0 errors"
 )
-SCRATCH_REPOSITORY = Regex(r"""(?s)\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp""")
-ENTERED_FOLDER = Regex(r"""[\s(]*+cd ["']?([^\s"';&$]++)["']? ?[;&]""")
 EXIT_STATUS = Regex(r"(?m)^(?:Exit [Cc]ode:? |Process exited with code )(-?\d+)")
 TRACEBACK = "Traceback (most recent call last):"
-TRACEBACK_FRAMES = Regex(r"(?<=Traceback \(most recent call last\):\n)(?:[ \t][^\n]*+\n)++")
 # How each agent says that a call was not allowed, and where the user's reason then stands.
 REFUSED = Regex(
     r"\s*+(?:The user (?:doesn't want to|rejected|has specified a rule)|Tool execution denied"
@@ -3968,18 +3979,6 @@ def may_change_files(command: str) -> bool:
     return ">" in command or not only_looks(command)
 
 
-def command_text(command: object) -> str:
-    """A command as one string, from a string or from arguments such as `bash -lc "…"`."""
-    if not isinstance(command, list):
-        return text_of(command)
-    words = [str(word) for word in command]
-    return words[-1] if words[-2:-1] and words[-2] in ("-c", "-lc", "-Command") else " ".join(words)
-
-
-def command_in(fields: Json) -> str:
-    return command_text(fields.get("command") or fields.get("cmd") or fields.get("input"))
-
-
 def without_heredocs(command: str) -> str:
     """A here-document is a file's contents, except that a commit's first line is its subject."""
 
@@ -3990,40 +3989,6 @@ def without_heredocs(command: str) -> str:
     return HEREDOC.sub(shortened, command) if "<<" in command else command
 
 
-def telling_lines(output: str, failed: bool) -> list[str]:
-    """The few lines of a command's output that say how it went."""
-    lines = output_lines(output)
-    bad = failure_lines(lines)
-    results = [line for line in lines[:3] + lines[3:][-25:] if RESULT_LINE.search(line[:400])]
-    chosen = bad[:3] + bad[3:][-2:] + results[:1] + results[1:][-2:]
-    if TRACEBACK in bad:  # the last one's exception, which need not be called an error
-        last = len(lines) - 1 - lines[::-1].index(TRACEBACK)
-        chosen[:0] = lines[last : last + 2]
-    if failed:
-        chosen += lines[-1 if bad else -2 :]
-    telling = without_doubtful("\n".join(line[:1000] for line in dict.fromkeys(chosen)))
-    return [one_line(line, 200) for line in telling.splitlines()]
-
-
-def failure_lines(lines: list[str]) -> list[str]:
-    suspects = filter(FAILURE_HINT.search, lines)
-    unticked = (line for line in suspects if not line.lstrip().startswith(("✓", "✔")))
-    return list(dict.fromkeys(line for line in unticked if FAILURE_LINE.search(line[:400])))
-
-
-def output_lines(output: str) -> list[str]:
-    output = without_blocks(output)
-    if len(output) > 2 * OUTPUT_WINDOW:  # cut between words, where no secret is split
-        head = output[:OUTPUT_WINDOW]
-        tail = output[-OUTPUT_WINDOW:]
-        # Within one long line, the cut may have parted a secret from the name that marks it.
-        tail = tail.partition("\n")[2] or without_secrets(tail)[4096:]
-        output = head.rpartition(" ")[0] + "\n" + tail
-    if TRACEBACK in output:
-        output = TRACEBACK_FRAMES.sub("", output.replace("\r\n", "\n"))
-    return [line.rstrip() for line in without_secrets(output).splitlines() if line.strip()]
-
-
 def plan_steps(arguments: Json) -> list[tuple[str, str]]:
     return [
         (recorded(first_text(item, "content", "step", "description"), 300), status_of(item))
@@ -4031,35 +3996,31 @@ def plan_steps(arguments: Json) -> list[tuple[str, str]]:
     ]
 
 
-def questions_in(arguments: Json) -> dict[str, str]:
-    """By what their answers are filed under: an id in Codex, a number in Gemini CLI."""
-    return {
-        digest(str(item.get("id", number)), 4): recorded(first_text(item, "question"), 600)
-        for number, item in enumerate(as_dicts(arguments.get("questions"))[:8])
-        if not item.get("isSecret")
-    }
-
-
-def options_in(arguments: Json) -> str:
-    """What the user may choose from, for a question that is never answered."""
-    questions = as_dicts(arguments.get("questions"))[:8]
-    options = (option for question in questions for option in as_dicts(question.get("options")))
-    described = (f"{first_text(o, 'label')}: {first_text(o, 'description')}" for o in options)
-    return recorded("; ".join(described), 2000)
-
-
 def status_of(item: Json) -> str:
     return scrub(first_text(item, "status"), 20)
 
 
-def replaced_files(arguments: Json) -> list[str]:
-    """VS Code edits several files in one call."""
-    paths = (first_text(item, *PATH_FIELDS) for item in as_dicts(arguments.get("replacements")))
-    return [*filter(None, paths)]
-
-
 class ToolCalls:
     """Turns tool calls into events for one project, leaving out the paths that it ignores."""
+
+    OUTPUT_WINDOW = 12_000
+    BACKGROUND_FIELDS = ("run_in_background", "is_background", "isBackground")
+    PATH_FIELDS = ("file_path", "filePath", "notebook_path", "absolute_path", "path", "dir_path")
+    LEFT_OUT = "(a line about an ignored path)"
+    WORDS_OF_AGENT = frozenset(("text", "items", "started", "job"))
+    PATH_IN_PROSE = Regex(r"(?<![\w@~./\\:-])(?:[A-Za-z]:)?[\w@~-]*+[./\\][\w./\\][\w@./\\-]*+")
+    SETTINGS_FILE = Regex(
+        r"(?i)env|rc\Z|secret|credential|\.(?:ya?ml|json|toml|ini|c(?:on)?fg?|properties)\Z"
+    )
+    PATCHED_FILE = Regex(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
+    # A line with none of these can't match FAILURE_LINE, which is slow to say so.
+    FAILURE_HINT = Regex(
+        r":|ail|AIL|rror|RR|E  |not ok| issue| problem|not found|No such|Traceback|Exception|panic"
+        r"|fatal|[✗✕×●]"
+    )
+    SCRATCH_REPOSITORY = Regex(r"""(?s)\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp""")
+    ENTERED_FOLDER = Regex(r"""[\s(]*+cd ["']?([^\s"';&$]++)["']? ?[;&]""")
+    TRACEBACK_FRAMES = Regex(r"(?<=Traceback \(most recent call last\):\n)(?:[ \t][^\n]*+\n)++")
 
     def __init__(self, project: Project, cwd: str = "") -> None:
         self.project = project
@@ -4084,7 +4045,7 @@ class ToolCalls:
     def storable(self, event: Event) -> Event:
         """An event without what its agent said of ignored paths. The user's own words stay."""
         if event["kind"] in ("reply", "report", "summary", "message", "plan", "task", "tool"):
-            return with_texts(event, WORDS_OF_AGENT, self.without_ignored_lines)
+            return with_texts(event, self.WORDS_OF_AGENT, self.without_ignored_lines)
         return self.located(event)
 
     def without_ignored_lines(self, text: str) -> str:
@@ -4099,7 +4060,7 @@ class ToolCalls:
             elif hides:
                 is_led_into = True
             elif self.tells_of_ignored(line):
-                kept.append(LEFT_OUT)
+                kept.append(self.LEFT_OUT)
                 hides = line.rstrip("* \r").endswith((":", "："))
                 is_led_into = False
             else:
@@ -4109,7 +4070,9 @@ class ToolCalls:
     def tells_of_ignored(self, line: str) -> bool:
         """In prose, only a word with a slash or a dot in it is taken for a path."""
         project = self.project
-        if any(project.ignores(path.rstrip("."), self.cwd) for path in PATH_IN_PROSE.findall(line)):
+        if any(
+            project.ignores(path.rstrip("."), self.cwd) for path in self.PATH_IN_PROSE.findall(line)
+        ):
             return True
         return bool(project.withheld) and not project.withheld.isdisjoint(figures_in(line))
 
@@ -4117,12 +4080,12 @@ class ToolCalls:
         """A call whose outcome isn't known yet. It is already safe to store."""
         kind = TOOL_KINDS.get(name.lower(), "tool")
         fields = arguments if isinstance(arguments, dict) else {"command": arguments}
-        command = command_in(fields)
-        paths = [path] if (path := first_text(fields, *PATH_FIELDS)) else []
+        command = self.command_in(fields)
+        paths = [path] if (path := first_text(fields, *self.PATH_FIELDS)) else []
         if kind in ("command", "edit") and "*** Begin Patch" in command:
-            return self.edit([path.strip() for path in PATCHED_FILE.findall(command)], fields)
+            return self.edit([path.strip() for path in self.PATCHED_FILE.findall(command)], fields)
         if kind == "edit":
-            return self.edit(paths + replaced_files(fields), fields)
+            return self.edit(paths + self.replaced_files(fields), fields)
         if any(self.project.ignores(path, self.cwd) for path in paths):
             return None
         if kind == "command":
@@ -4141,8 +4104,8 @@ class ToolCalls:
                 "kind": "tool",
                 "text": name,
                 "paths": [],
-                "asked": questions_in(fields),
-                "options": options_in(fields),
+                "asked": self.questions_in(fields),
+                "options": self.options_in(fields),
             }
         if name in SUBAGENT_TOOLS:
             role = first_text(fields, "subagent_type", "agent_type", "agent_name")
@@ -4158,7 +4121,7 @@ class ToolCalls:
         return [self.project.shown_path(path, self.cwd) for path in kept]
 
     def edit(self, paths: list[str], written: Json | None = None) -> Event | None:
-        if written and any(map(SETTINGS_FILE.search, paths)):
+        if written and any(map(self.SETTINGS_FILE.search, paths)):
             learn_from_unstored("\n".join(v for v in written.values() if isinstance(v, str)))
         shown = self.shown(paths)
         return {"kind": "edit", "paths": sorted(set(shown))[:200]} if shown else None
@@ -4172,11 +4135,11 @@ class ToolCalls:
         if self.project.ignores(first_text(fields, "workdir", "cwd", "dir_path") or ".", self.cwd):
             return None
         event: Event = {"kind": "command", "text": text}
-        if any(map(fields.get, BACKGROUND_FIELDS)) or text.rstrip().endswith(" &"):
+        if any(map(fields.get, self.BACKGROUND_FIELDS)) or text.rstrip().endswith(" &"):
             event["background"] = True
         if folder := self.folder_of(text, fields):
             event["folder"] = folder
-        if folder is None or SCRATCH_REPOSITORY.search(text):
+        if folder is None or self.SCRATCH_REPOSITORY.search(text):
             event["elsewhere"] = True
         return event
 
@@ -4184,7 +4147,7 @@ class ToolCalls:
         """Its folder in the checkout, or None. Claude Code names the folder after the `cd`."""
         given = first_text(fields, "workdir", "cwd", "dir_path").removeprefix("file://")
         folder = absolute_in(given or ".", self.cwd)
-        entered = ENTERED_FOLDER.match(command)
+        entered = self.ENTERED_FOLDER.match(command)
         if entered and not folder.endswith("/" + entered[1].strip("./")):
             folder = absolute_in(entered[1], folder)
         below = relative_to(folder, self.project.root)
@@ -4199,7 +4162,7 @@ class ToolCalls:
         events = [self.finish(call, ok, output, details)]
         if ok is False or call["kind"] != "tool":
             return events
-        if any(map(SETTINGS_FILE.search, call.get("paths", ()))):
+        if any(map(self.SETTINGS_FILE.search, call.get("paths", ()))):
             learn_from_unstored(output)
         if call["text"] == "AskUserQuestion":
             return events + answer_events(as_dict(details), output)
@@ -4225,9 +4188,79 @@ class ToolCalls:
         if only_looks(event["text"]):
             learn_from_unstored(output)
             return event
-        lines = telling_lines(output, failed=event.get("ok") is False)
+        lines = self.telling_lines(output, failed=event.get("ok") is False)
         kept = [line for line in lines if not self.project.mentions_ignored(line, self.cwd)]
         return {**event, "output": "\n".join(kept)} if kept else event
+
+    @staticmethod
+    def command_text(command: object) -> str:
+        """A command as one string, from a string or from arguments such as `bash -lc "…"`."""
+        if not isinstance(command, list):
+            return text_of(command)
+        words = [str(word) for word in command]
+        return (
+            words[-1]
+            if words[-2:-1] and words[-2] in ("-c", "-lc", "-Command")
+            else " ".join(words)
+        )
+
+    def command_in(self, fields: Json) -> str:
+        return self.command_text(fields.get("command") or fields.get("cmd") or fields.get("input"))
+
+    def telling_lines(self, output: str, failed: bool) -> list[str]:
+        """The few lines of a command's output that say how it went."""
+        lines = self.output_lines(output)
+        bad = self.failure_lines(lines)
+        results = [line for line in lines[:3] + lines[3:][-25:] if RESULT_LINE.search(line[:400])]
+        chosen = bad[:3] + bad[3:][-2:] + results[:1] + results[1:][-2:]
+        if TRACEBACK in bad:  # the last one's exception, which need not be called an error
+            last = len(lines) - 1 - lines[::-1].index(TRACEBACK)
+            chosen[:0] = lines[last : last + 2]
+        if failed:
+            chosen += lines[-1 if bad else -2 :]
+        telling = without_doubtful("\n".join(line[:1000] for line in dict.fromkeys(chosen)))
+        return [one_line(line, 200) for line in telling.splitlines()]
+
+    def failure_lines(self, lines: list[str]) -> list[str]:
+        suspects = filter(self.FAILURE_HINT.search, lines)
+        unticked = (line for line in suspects if not line.lstrip().startswith(("✓", "✔")))
+        return list(dict.fromkeys(line for line in unticked if FAILURE_LINE.search(line[:400])))
+
+    def output_lines(self, output: str) -> list[str]:
+        output = without_blocks(output)
+        if len(output) > 2 * self.OUTPUT_WINDOW:  # cut between words, where no secret is split
+            head = output[: self.OUTPUT_WINDOW]
+            tail = output[-self.OUTPUT_WINDOW :]
+            # Within one long line, the cut may have parted a secret from the name that marks it.
+            tail = tail.partition("\n")[2] or without_secrets(tail)[4096:]
+            output = head.rpartition(" ")[0] + "\n" + tail
+        if TRACEBACK in output:
+            output = self.TRACEBACK_FRAMES.sub("", output.replace("\r\n", "\n"))
+        return [line.rstrip() for line in without_secrets(output).splitlines() if line.strip()]
+
+    @staticmethod
+    def questions_in(arguments: Json) -> dict[str, str]:
+        """By what their answers are filed under: an id in Codex, a number in Gemini CLI."""
+        return {
+            digest(str(item.get("id", number)), 4): recorded(first_text(item, "question"), 600)
+            for number, item in enumerate(as_dicts(arguments.get("questions"))[:8])
+            if not item.get("isSecret")
+        }
+
+    @staticmethod
+    def options_in(arguments: Json) -> str:
+        """What the user may choose from, for a question that is never answered."""
+        questions = as_dicts(arguments.get("questions"))[:8]
+        options = (option for question in questions for option in as_dicts(question.get("options")))
+        described = (f"{first_text(o, 'label')}: {first_text(o, 'description')}" for o in options)
+        return recorded("; ".join(described), 2000)
+
+    def replaced_files(self, arguments: Json) -> list[str]:
+        """VS Code edits several files in one call."""
+        paths = (
+            first_text(item, *self.PATH_FIELDS) for item in as_dicts(arguments.get("replacements"))
+        )
+        return [*filter(None, paths)]
 
 
 def unfinished(call: Event, kind: str) -> Event:
@@ -4310,9 +4343,7 @@ REPLY_PLACES: dict[str, Event] = {
     "end_turn": {"final": True},
     "final_answer": {"final": True},
 }
-MOST_REWOUND = 60  # turns
 LONGEST_LINE = 8 * 1024 * 1024
-LONGEST_TOKEN = 64 * 1024  # a string this long with no space in it is an image or the like
 LONGEST_DOCUMENT = 64 * 1024 * 1024  # of a transcript that is one JSON value
 
 
@@ -4348,6 +4379,7 @@ if TYPE_CHECKING:
 
 def line_without_images(file: BinaryIO) -> tuple[bytes, int]:
     """The next line, and how much of the file it took. A very long one loses its base64."""
+    LONGEST_TOKEN = 64 * 1024  # a string this long with no space in it is an image or the like
     line = file.readline(LONGEST_LINE)
     size = len(line)
     while len(line) >= LONGEST_LINE and not line.endswith(b"\n"):
@@ -4363,6 +4395,8 @@ def line_without_images(file: BinaryIO) -> tuple[bytes, int]:
 
 class Transcript:
     """Reads one agent's transcript from where it last stopped."""
+
+    MOST_REWOUND = 60  # turns
 
     wanted: tuple[bytes, ...] = (b"{",)  # a line with none of these isn't worth parsing
     rewinds_into_new_file = False
@@ -4458,7 +4492,7 @@ class Transcript:
     def note_request(self, place: object, events: list[Event]) -> None:
         if events and events[0]["kind"] == "prompt":
             mark = fingerprint({"kind": "prompt", "text": events[0]["text"]})
-            self.requests[:] = [*self.requests[1 - MOST_REWOUND :], (place, mark)]
+            self.requests[:] = [*self.requests[1 - self.MOST_REWOUND :], (place, mark)]
 
     def rollback(self, is_dead: Callable[[Any], bool]) -> list[Event]:
         """Take back the first request whose place is dead, and all after it."""
@@ -4489,11 +4523,6 @@ class Transcript:
         return [{"kind": kind, "text": text}]
 
 
-CLAUDE_USAGE = ("input", "cache_creation_input", "cache_read_input", "output")
-NEVER_RAN = "[Tool call "  # skipped, interrupted or not completed
-BACKGROUND_END = Regex(
-    r"(?s)<task-notification>\s*<task-id>(\w+)<.{0,2000}exit code (\d+)\)?</summ"
-)
 # Some versions give a reason for refusing as the bare error. These are signs that it is none.
 MACHINE_ERROR = Regex(
     r"(?i)^\W|\w: |\n.*\n|error|exit|fail|denied|permi|approv|timed? ?out|block|hook|abort|sandbox"
@@ -4502,27 +4531,25 @@ MACHINE_ERROR = Regex(
 )
 
 
-CLAUDE_SCRIPTS = (
-    "sdk-",
-    "mcp",
-    "bench",
-    "claude-code-github-action",
-    "claude-security",
-    "remote_baku",
-)
-
-
 def is_claude_script(entrypoint: str) -> bool:
+    CLAUDE_SCRIPTS = (
+        "sdk-",
+        "mcp",
+        "bench",
+        "claude-code-github-action",
+        "claude-security",
+        "remote_baku",
+    )
     return entrypoint.startswith(CLAUDE_SCRIPTS) or entrypoint.endswith("_trigger")
 
 
-def is_typed_in_claude(record: Json) -> bool:
-    """Older versions mark nothing, and newer ones everything that a person didn't send."""
-    origin = as_dict(record.get("origin")).get("kind", "human")
-    return origin == "human" and not record.get("isMeta") and record.get("promptSource") != "system"
-
-
 class ClaudeTranscript(Transcript):
+    CLAUDE_USAGE = ("input", "cache_creation_input", "cache_read_input", "output")
+    NEVER_RAN = "[Tool call "  # skipped, interrupted or not completed
+    BACKGROUND_END = Regex(
+        r"(?s)<task-notification>\s*<task-id>(\w+)<.{0,2000}exit code (\d+)\)?</summ"
+    )
+
     wanted = (b'"user"', b'"assistant"', b"queue", b"ai-title", b"pr-link", b'"subtype"')
 
     def is_wanted(self, line: bytes) -> bool:
@@ -4559,7 +4586,7 @@ class ClaudeTranscript(Transcript):
         if attachment.get("commandMode") not in ("prompt", "task-notification"):
             return []
         text = text_of(attachment.get("prompt"))
-        if is_typed_in_claude(attachment):
+        if self.is_typed_in_claude(attachment):
             return self.sent_mid_turn(prompt_events(text, MID_TURN), "attached")
         sent = prompt_events(text, MID_TURN)
         events = self.not_typed(attachment, text)
@@ -4573,7 +4600,7 @@ class ClaudeTranscript(Transcript):
         if record["message"].get("model") == "<synthetic>":
             return []
         usage = as_dict(record["message"].get("usage"))
-        counts = (usage.get(f"{part}_tokens") for part in CLAUDE_USAGE)
+        counts = (usage.get(f"{part}_tokens") for part in self.CLAUDE_USAGE)
         self.count_tokens(record, record["message"].get("id") or record.get("uuid"), *counts)
         place = REPLY_PLACES.get(first_text(record["message"], "stop_reason"), {})
         events = reply_events(text_of(content), place)
@@ -4596,7 +4623,7 @@ class ClaudeTranscript(Transcript):
         return self.sent(record, text)
 
     def sent(self, record: Json, text: str) -> list[Event]:
-        if is_typed_in_claude(record) or APPROVED_PLAN.match(text):
+        if self.is_typed_in_claude(record) or APPROVED_PLAN.match(text):
             return self.background_result(text) + self.typed(record, text)
         return self.background_result(text) + self.not_typed(record, text)
 
@@ -4624,7 +4651,7 @@ class ClaudeTranscript(Transcript):
         return in_place_of(text, message_events(text, "agent" if is_peer else "schedule"))
 
     def background_result(self, text: str) -> list[Event]:
-        found = BACKGROUND_END.match(text)
+        found = self.BACKGROUND_END.match(text)
         return self.close_call(digest(found[1]), found[2] == "0", "") if found else []
 
     def result(self, block: Json, record: Json) -> list[Event]:
@@ -4653,7 +4680,7 @@ class ClaudeTranscript(Transcript):
 
     def error(self, call_id: str, output: str, record: Json) -> list[Event]:
         call = self.calls.get(call_id)
-        if output.startswith(NEVER_RAN):
+        if output.startswith(self.NEVER_RAN):
             return []
         if reason := first_text(record, "userFeedback"):
             return refusal_events(self.calls.pop(call_id, None), f"the user said: {reason}")
@@ -4695,17 +4722,26 @@ class ClaudeTranscript(Transcript):
         seen[:] = [*seen[-7:], (mark, route, self.id_of(event))]
         return ""
 
-
-STILL_RUNNING = Regex(r"(?m)^Process running with session ID (\d+)")
-WALL_TIME = Regex(r"(?m)^Wall time: (\d{1,9}(?:\.\d+)?) seconds")
-SUBAGENT_NOTICE = "<subagent_notification>"
-SCRIPTED_STEP = Regex(
-    r"""step["']?\s*:\s*(["'`])(.{1,300}?)\1\s*,\s*["']?status["']?\s*:\s*["'`](\w+)"""
-)
+    @staticmethod
+    def is_typed_in_claude(record: Json) -> bool:
+        """Older versions mark nothing, and newer ones everything that a person didn't send."""
+        origin = as_dict(record.get("origin")).get("kind", "human")
+        return (
+            origin == "human"
+            and not record.get("isMeta")
+            and record.get("promptSource") != "system"
+        )
 
 
 class CodexTranscript(Transcript):
     """Messages come from `event_msg` alone: `response_item` repeats them amid machine text."""
+
+    STILL_RUNNING = Regex(r"(?m)^Process running with session ID (\d+)")
+    WALL_TIME = Regex(r"(?m)^Wall time: (\d{1,9}(?:\.\d+)?) seconds")
+    SUBAGENT_NOTICE = "<subagent_notification>"
+    SCRIPTED_STEP = Regex(
+        r"""step["']?\s*:\s*(["'`])(.{1,300}?)\1\s*,\s*["']?status["']?\s*:\s*["'`](\w+)"""
+    )
 
     wanted = (b'"event_msg"', b"_call", b'"session_meta"', SUBAGENT_NOTICE.encode())
     rewinds_into_new_file = True
@@ -4731,7 +4767,7 @@ class CodexTranscript(Transcript):
             return self.call(payload)
         if kind in ("function_call_output", "custom_tool_call_output"):
             return self.output(payload["call_id"], text_of(payload["output"]))
-        notice = text_of(payload.get("content")).partition(SUBAGENT_NOTICE)
+        notice = text_of(payload.get("content")).partition(self.SUBAGENT_NOTICE)
         return self.reports(
             [as_dict(parse_object(notice[2])).get("status")] if not notice[0] else []
         )
@@ -4823,7 +4859,7 @@ class CodexTranscript(Transcript):
             parse_object(first_text(payload, "arguments")) or payload.get("action") or source
         )
         if name == "exec":  # JavaScript, whose commands and edits have items of their own
-            steps = SCRIPTED_STEP.findall(source.rpartition("update_plan(")[2])
+            steps = self.SCRIPTED_STEP.findall(source.rpartition("update_plan(")[2])
             plan = {"plan": [{"step": step, "status": status} for _, step, status in steps]}
             is_plan = "update_plan(" in source and steps
             return [{"kind": "plan", "items": plan_steps(plan)}] if is_plan else []
@@ -4846,9 +4882,9 @@ class CodexTranscript(Transcript):
             return []
         call = self.calls[call_id]
         header = output.partition("\nOutput:\n")[0][-400:]  # it may begin with a long command
-        if (waited := WALL_TIME.search(header)) and call["kind"] == "command":
+        if (waited := self.WALL_TIME.search(header)) and call["kind"] == "command":
             call["ms"] = call.get("ms", 0) + round(float(waited[1]) * 1000)
-        if running := STILL_RUNNING.search(header):
+        if running := self.STILL_RUNNING.search(header):
             call["process"] = running[1]
             return []
         self.cursor["ended"] = [*self.cursor.get("ended", [])[-MOST_OPEN_CALLS:], call_id]
@@ -4859,18 +4895,18 @@ class CodexTranscript(Transcript):
             if call.get("text") == "wait_agent"
             else None
         )
-        return self.close_call(call_id, *codex_outcome(output)) + self.reports(
+        return self.close_call(call_id, *self.codex_outcome(output)) + self.reports(
             as_dict(statuses).values()
         )
 
-
-def codex_outcome(output: str) -> tuple[bool | None, str]:
-    wrapped = parse_object(output) if output.startswith("{") else None
-    if wrapped and "metadata" in wrapped:
-        return wrapped["metadata"].get("exit_code") == 0, first_text(wrapped, "output")
-    if output.startswith(("failed in sandbox", "apply_patch verification failed")):
-        return False, output
-    return exit_status(output)
+    @staticmethod
+    def codex_outcome(output: str) -> tuple[bool | None, str]:
+        wrapped = parse_object(output) if output.startswith("{") else None
+        if wrapped and "metadata" in wrapped:
+            return wrapped["metadata"].get("exit_code") == 0, first_text(wrapped, "output")
+        if output.startswith(("failed in sandbox", "apply_patch verification failed")):
+            return False, output
+        return exit_status(output)
 
 
 class GeminiTranscript(Transcript):
@@ -5181,15 +5217,14 @@ def from_vscode(event: str, payload: Json) -> Json:
 # --- Agents: what differs between them, one row each ----------------------------------------------
 
 
-# With these, a person is there: behind an editor that talks through a pipe, or after the prompt.
-ATTENDED_ARGUMENTS = (
-    *("acp", "--acp", "--experimental-acp", "serve", "--server", "--headless", "--stdio"),
-    *("--input-format", "-i", "--interactive", "--prompt-interactive"),
-)
-
-
 def found_by_process(agent: Agent, session_id: str) -> tuple[int, bool]:
     """The calling agent's process id, or 0, and whether it runs from a script."""
+    # With these, a person is there: behind an editor that talks through a pipe, or after the
+    # prompt.
+    ATTENDED_ARGUMENTS = (
+        *("acp", "--acp", "--experimental-acp", "serve", "--server", "--headless", "--stdio"),
+        *("--input-format", "-i", "--interactive", "--prompt-interactive"),
+    )
     process, argv = calling_process(agent.program, agent.name) if agent.program else (0, [])
     if agent.daemon_argument and agent.daemon_argument in argv:
         return 0, False  # all of its windows share that process, and it outlives them
@@ -5228,6 +5263,8 @@ def found_by_claudes_variables(agent: Agent, session_id: str) -> tuple[int, bool
 
 class Agent:
     """All that a hook must know of an agent. One without a row is handed nothing unless it asks."""
+
+    OUR_HOOK = Regex(r"ai[-_]memory.{0,2000}--event")
 
     program: str = ""
     home: str = ""  # its own folder, below the user's
@@ -5272,7 +5309,7 @@ class Agent:
 
     def has_our_hooks(self) -> bool:
         settings = read_file(os.path.join(self.folder(), self.hook_file)) if self.hook_file else b""
-        return bool(OUR_HOOK.search(settings.decode("latin-1")))
+        return bool(self.OUR_HOOK.search(settings.decode("latin-1")))
 
     def is_housekeeping(self, cwd: str) -> bool:
         """Codex consolidates its own memories in a session that fires hooks like any other."""
@@ -5448,7 +5485,6 @@ BORROWERS = (
 )
 AGENTS = {agent.name: agent for agent in AGENT_ROWS}
 AGENT_ALIASES = {agent.program: agent.name for agent in AGENT_ROWS if agent.program}
-OUR_HOOK = Regex(r"ai[-_]memory.{0,2000}--event")
 
 
 def agent_named(name: str) -> Agent:
@@ -5458,6 +5494,13 @@ def agent_named(name: str) -> Agent:
 
 def calling_agent(named: str, payload: Json) -> Agent | None:
     """Other agents run Claude Code's hooks too. None if hooks of their own tell us the same."""
+
+    def borrower_of(payload: Json, has_arguments: bool) -> Agent | None:
+        for other in (*AGENT_ROWS, *BORROWERS):
+            if other.borrows_hooks and other.borrows_hooks(payload):
+                return other
+        return VS_CODE if "timestamp" in payload and not has_arguments else None
+
     agent = agent_named(named) if named else CLAUDE_CODE
     if agent is VS_CODE and "COPILOT_CLI" in os.environ:  # which loads VS Code's folder too
         return None if COPILOT_CLI.has_our_hooks() else COPILOT_CLI
@@ -5468,13 +5511,6 @@ def calling_agent(named: str, payload: Json) -> Agent | None:
     if not borrower:
         return agent
     return None if borrower.has_our_hooks() else borrower
-
-
-def borrower_of(payload: Json, has_arguments: bool) -> Agent | None:
-    for other in (*AGENT_ROWS, *BORROWERS):
-        if other.borrows_hooks and other.borrows_hooks(payload):
-            return other
-    return VS_CODE if "timestamp" in payload and not has_arguments else None
 
 
 # --- Turns: a session as requests, each with all that followed it ---------------------------------
@@ -5623,14 +5659,14 @@ def shared_lines(texts: Iterable[str]) -> set[str]:
     return {line for line in repeated if line.strip()}
 
 
-def last_requests(turns: list[Turn], count: int) -> range:
-    asked = [number for number, turn in enumerate(turns) if not turn.source]
-    dead = asked[max(0, len(asked) - count) :]
-    return range(dead[0] if dead else len(turns), len(turns))
-
-
 def rewound_range(turns: list[Turn], rollback: Event) -> range:
     """By a count of turns, or by the fingerprints of the first dead prompt and the next live."""
+
+    def last_requests(turns: list[Turn], count: int) -> range:
+        asked = [number for number, turn in enumerate(turns) if not turn.source]
+        dead = asked[max(0, len(asked) - count) :]
+        return range(dead[0] if dead else len(turns), len(turns))
+
     if "first" not in rollback:
         return last_requests(turns, rollback["turns"])
     marks = [fingerprint({"kind": "prompt", "text": turn.prompt}) for turn in turns]
@@ -5746,15 +5782,6 @@ def known_to_git(project: Project, strings: list[str]) -> str:
     return known
 
 
-def state_words(state: str) -> str:
-    """For git's two letters. "" for a file that is merely changed."""
-    if "U" in state or state in ("AA", "DD"):
-        return "in conflict"
-    if "D" in state:
-        return "deleted"
-    return "new" if state == "??" else ""
-
-
 class WorkTree:
     """Git is started at once and asked later, so that a hook works while it runs."""
 
@@ -5840,7 +5867,7 @@ class WorkTree:
             name = entry[3:]
             path = self.absolute(name)
             if not self.project.ignores(path, self.project.root):
-                words = state_words(entry[:2]) or sizes.get(name, "changed")
+                words = self.state_words(entry[:2]) or sizes.get(name, "changed")
                 changes[relative_to(path, self.project.root) or name] = words
         return changes
 
@@ -5849,16 +5876,20 @@ class WorkTree:
         printed = self.commits and self.commits.output(self.deadline) or ""
         return printed.splitlines()
 
+    @staticmethod
+    def state_words(state: str) -> str:
+        """For git's two letters. "" for a file that is merely changed."""
+        if "U" in state or state in ("AA", "DD"):
+            return "in conflict"
+        if "D" in state:
+            return "deleted"
+        return "new" if state == "??" else ""
+
 
 # --- Sessions: recording one, from its hooks and its transcript, with nothing counted twice -------
 
-BACKLOG_BYTES = 5 * 1024 * 1024
 BACKLOG_HEAD_BYTES = 512 * 1024
-BACKLOG_SECONDS = 1.5
-FILES_ON_CARD = 8
-FETCHED_HANDOFF = Regex(r"ai[-_]memory[^|;&\n]{0,400} handoff (?:--full )?([0-9a-f]{8})\b")
 SHORTEST_TITLE = 16  # a shorter first prompt, such as "hi", gives way to the next
-MOST_HOOK_RECORDS = 400
 
 
 if TYPE_CHECKING:
@@ -6008,10 +6039,6 @@ class Listening:
         RECORDING.values, RECORDING.public, RECORDING.vouch = self.outer
 
 
-def without_known_in(event: Event) -> Event:
-    return with_texts(event, TEXT_FIELDS, without_known) if KNOWN.key else event
-
-
 def publish_card(store: Store, card: Card) -> None:
     """The caller holds the project's lock."""
     card["revised"] = max(now_ms(), card["revised"] + 1)
@@ -6020,6 +6047,9 @@ def publish_card(store: Store, card: Card) -> None:
 
 class CardFold:
     """From a session's events to its card. It takes no lock, and writes nothing."""
+
+    FILES_ON_CARD = 8
+    FETCHED_HANDOFF = Regex(r"ai[-_]memory[^|;&\n]{0,400} handoff (?:--full )?([0-9a-f]{8})\b")
 
     def __init__(self, store: Store, card: Card) -> None:
         self.store = store
@@ -6116,11 +6146,13 @@ class CardFold:
         if edited:
             card.pop("aside", None)
             own = (path for path in edited if not EVERY_TASKS_FILE.search(path))
-            card["files"] = [*dict.fromkeys((*card.get("files", ()), *own))][-FILES_ON_CARD:]
+            card["files"] = [*dict.fromkeys((*card.get("files", ()), *own))][-self.FILES_ON_CARD :]
         elif "git commit" in event.get("text", ""):
             card.pop("files", None)
         if "offered" in self.state:
-            self.weigh_evidence(edited, FETCHED_HANDOFF.findall(event.get("text", "")), event["at"])
+            self.weigh_evidence(
+                edited, self.FETCHED_HANDOFF.findall(event.get("text", "")), event["at"]
+            )
 
     def weigh_evidence(self, edited: list[str], fetched: list[str], at: int) -> None:
         for source in self.state["offered"]:
@@ -6157,6 +6189,10 @@ class Session(CardFold, Lock):
 
     The card is what other sessions need to know of it, and goes to the ledger when it changes.
     """
+
+    BACKLOG_BYTES = 5 * 1024 * 1024
+    BACKLOG_SECONDS = 1.5
+    MOST_HOOK_RECORDS = 400
 
     def __init__(self, store: Store, name: str, patience: float = 1.5) -> None:
         Lock.__init__(self, state_path(store, name), patience)
@@ -6232,7 +6268,10 @@ class Session(CardFold, Lock):
         self.add({**event, "hook": True})
         if "transcript" in self.state and event["kind"] != "call":
             heard = self.state.setdefault("heard", [])
-            heard[:] = [*heard[1 - MOST_HOOK_RECORDS :], *map(hook_record, self.events[-1:])]
+            heard[:] = [
+                *heard[1 - self.MOST_HOOK_RECORDS :],
+                *map(self.hook_record, self.events[-1:]),
+            ]
 
     def merge(self, events: Iterable[Event], heard: list[HookRecord]) -> None:
         """Add a transcript's events, except those that a hook told of first."""
@@ -6241,7 +6280,7 @@ class Session(CardFold, Lock):
         waiting: dict[str, list[HookRecord]] = {}
         for record in heard:
             waiting.setdefault(record[0], []).append(record)
-        for event in map(self.erasures.removed_from_entry, map(without_known_in, events)):
+        for event in map(self.erasures.removed_from_entry, map(self.without_known_in, events)):
             if event["kind"] == "usage":  # no hook tells of it, and its time is only its day
                 self.add(event)
                 continue
@@ -6274,10 +6313,10 @@ class Session(CardFold, Lock):
         known = read_events(self.store, self.card) + self.events
         self.notice_first_prompt(known)
         told = (event for event in known if event.get("hook") or event.get("call"))
-        heard = [hook_record(without_known_in(event)) for event in told]
+        heard = [self.hook_record(self.without_known_in(event)) for event in told]
         self.state["floor"] = 0
-        self.merge(not_yet_read(events, known), heard)
-        self.state["heard"] = those_from_hooks(heard, known)[-MOST_HOOK_RECORDS:]
+        self.merge(self.not_yet_read(events, known), heard)
+        self.state["heard"] = self.those_from_hooks(heard, known)[-self.MOST_HOOK_RECORDS :]
         self.state["logged"] = len(read_file(self.own_log()))
 
     def hear_again(self) -> None:
@@ -6287,7 +6326,11 @@ class Session(CardFold, Lock):
             self.state["known"] = known
             ids = {record[1] for record in self.state.get("heard", ())}
             logged = read_events(self.store, self.card, RECENT_EVENTS) if ids else []
-            own = {e["id"]: hook_record(without_known_in(e)) for e in logged if e["id"] in ids}
+            own = {
+                e["id"]: self.hook_record(self.without_known_in(e))
+                for e in logged
+                if e["id"] in ids
+            }
             self.state["heard"] = [own.get(r[1], r) for r in self.state.get("heard", ())]
 
     def notice_first_prompt(self, known: list[Event]) -> None:
@@ -6324,13 +6367,13 @@ class Session(CardFold, Lock):
     def read_transcript(self, transcript: Transcript, path: str, size: int) -> None:
         cursor = transcript.cursor
         start = cursor.get("offset", 0)
-        deadline = time.monotonic() + BACKLOG_SECONDS
+        deadline = time.monotonic() + self.BACKLOG_SECONDS
         events = []
-        skips = size - start > BACKLOG_BYTES + BACKLOG_HEAD_BYTES
+        skips = size - start > self.BACKLOG_BYTES + BACKLOG_HEAD_BYTES
         with open(path, "rb", buffering=1 << 16) as file:
             if skips:
                 events = transcript.read(file, start + BACKLOG_HEAD_BYTES, deadline)
-                cursor["offset"] = max(cursor.get("offset", 0), size - BACKLOG_BYTES)
+                cursor["offset"] = max(cursor.get("offset", 0), size - self.BACKLOG_BYTES)
             events += transcript.read(file, size, deadline)
         self.take_reading(cursor, events, is_from_start=not start)
         if skips or time.monotonic() > deadline:
@@ -6371,7 +6414,7 @@ class Session(CardFold, Lock):
         # File systems round times, FAT by as much as two seconds, but mostly upwards.
         began = self.card["began"] - 20
         ended = max(self.card["worked"], self.card["seen"]) + 2000
-        if event := ToolCalls(project).edit(changed_between(changed or [], began, ended)):
+        if event := ToolCalls(project).edit(self.changed_between(changed or [], began, ended)):
             self.add({**event, "ok": True, "git": True, "at": self.card["worked"]})
 
     def leave_to_maintain(self) -> None:
@@ -6397,7 +6440,7 @@ class Session(CardFold, Lock):
         self.state["logged"] += len(unsaved)
         for event in entries_in(unsaved.split(b"\n")) if unsaved else ():
             if event.get("hook") and event["kind"] != "call":
-                self.state.setdefault("heard", []).append(hook_record(event))
+                self.state.setdefault("heard", []).append(self.hook_record(event))
                 self.advance(event)
 
     def publish(self) -> None:
@@ -6418,31 +6461,37 @@ class Session(CardFold, Lock):
             self.wants_maintain = RECORDING.has_learned = False
             start_maintain(self.store)
 
+    @staticmethod
+    def without_known_in(event: Event) -> Event:
+        return with_texts(event, TEXT_FIELDS, without_known) if KNOWN.key else event
 
-def not_yet_read(events: list[Event], known: list[Event]) -> Iterator[Event]:
-    """An id rests on the text, so one that is now redacted otherwise is known by its time."""
-    ids = {event["id"] for event in known}
-    new_ids = {event["id"] for event in events}
-    unmatched = (e for e in known if e["id"] not in new_ids and "hook" not in e and "call" not in e)
-    reworded = {(event["kind"], event["at"]) for event in unmatched if event["kind"] != "usage"}
-    return (e for e in events if e["id"] not in ids and (e["kind"], e["at"]) not in reworded)
+    @staticmethod
+    def not_yet_read(events: list[Event], known: list[Event]) -> Iterator[Event]:
+        """An id rests on the text, so one that is now redacted otherwise is known by its time."""
+        ids = {event["id"] for event in known}
+        new_ids = {event["id"] for event in events}
+        unmatched = (
+            e for e in known if e["id"] not in new_ids and "hook" not in e and "call" not in e
+        )
+        reworded = {(event["kind"], event["at"]) for event in unmatched if event["kind"] != "usage"}
+        return (e for e in events if e["id"] not in ids and (e["kind"], e["at"]) not in reworded)
 
+    @staticmethod
+    def hook_record(event: Event) -> HookRecord:
+        lacks_outcome = event["kind"] == "command" and "ok" not in event
+        return fingerprint(event), event["id"], event["at"], lacks_outcome
 
-def hook_record(event: Event) -> HookRecord:
-    lacks_outcome = event["kind"] == "command" and "ok" not in event
-    return fingerprint(event), event["id"], event["at"], lacks_outcome
+    @staticmethod
+    def those_from_hooks(records: list[HookRecord], events: list[Event]) -> list[HookRecord]:
+        ids = {event["id"] for event in events if event.get("hook")}
+        return [record for record in records if record[1] in ids]
 
-
-def those_from_hooks(records: list[HookRecord], events: list[Event]) -> list[HookRecord]:
-    ids = {event["id"] for event in events if event.get("hook")}
-    return [record for record in records if record[1] in ids]
-
-
-def changed_between(paths: list[str], began: int, ended: int) -> list[str]:
-    found = [path for path in paths if began <= changed_at(path) <= ended]
-    if not all(os.path.lexists(native_path(path)) for path in found):  # perhaps it was renamed
-        found += [path for path in paths if began <= changed_at(path, "st_ctime_ns") <= ended]
-    return found
+    @staticmethod
+    def changed_between(paths: list[str], began: int, ended: int) -> list[str]:
+        found = [path for path in paths if began <= changed_at(path) <= ended]
+        if not all(os.path.lexists(native_path(path)) for path in found):  # perhaps it was renamed
+            found += [path for path in paths if began <= changed_at(path, "st_ctime_ns") <= ended]
+        return found
 
 
 def start_maintain(store: Store) -> None:
@@ -6593,14 +6642,6 @@ def event_called(spelling: str) -> str:
     return HOOK_EVENTS.get("".join(filter(str.isalpha, spelling.lower())), "other")
 
 
-def stated_outcome(response: object) -> tuple[bool | None, str]:
-    fields = as_dict(response)
-    parts = (first_text(fields, key) for key in ("stdout", "output", "stderr"))
-    stated, output = exit_status("\n".join(filter(None, parts)) or text_of(response))
-    code = fields.get("exit_code", fields.get("exitCode"))
-    return (stated if code is None else code == 0), output
-
-
 class HookFlags:
     """What a hook's command line, or a request's query, says."""
 
@@ -6747,7 +6788,7 @@ class Payload:
             output = text_of(fields["llmContent"])
             ok, output = gemini_outcome(output) if call["kind"] == "command" else (True, output)
             return ok and not fields.get("error"), output
-        stated, output = stated_outcome(response)
+        stated, output = self.stated_outcome(response)
         if stated is not None:
             return stated, output
         # Claude Code has another event for failures. Codex doesn't, and gives no exit status.
@@ -6790,14 +6831,18 @@ class Payload:
             {"version": 1, "policy_state": state, "disposition": "keep" if is_kept else "drop"}
         )
 
+    @staticmethod
+    def stated_outcome(response: object) -> tuple[bool | None, str]:
+        fields = as_dict(response)
+        parts = (first_text(fields, key) for key in ("stdout", "output", "stderr"))
+        stated, output = exit_status("\n".join(filter(None, parts)) or text_of(response))
+        code = fields.get("exit_code", fields.get("exitCode"))
+        return (stated if code is None else code == 0), output
+
 
 # --- Recording a call in its session --------------------------------------------------------------
 
 PAGE_INTERVAL = 5 * MINUTE
-UPKEEP_INTERVAL = 30 * MINUTE  # between the runs of `maintain` that a session under way starts
-NOTICE_BYTES = 500
-NOTICES_SHOWN = 2
-ENV_FILE = Regex(r"\.env(?:rc|\.(?!example|sample|template|dist)[\w.-]++)?\Z")
 
 
 def limit_notice(store: Store) -> str:
@@ -6809,33 +6854,12 @@ def broken_notice(store: Store, cause: str) -> str:
     return f"hooks are not working; run `{doctor}`. {one_line(scrub(cause, 400), 200)}"
 
 
-def take_notices(store: Store, card: Card) -> list[str]:
-    """What other processes have left for the person, such as a rule that was kept."""
-    lines: list[str] = []
-    for path in (notices_path(store, GLOBAL), notices_path(store, card["project"])):
-        own = read_file(path).decode("utf-8", "replace").splitlines()
-        try:
-            if own:
-                os.remove(path)
-        except OSError:
-            continue  # another window has them
-        lines += own
-    if len(lines) <= NOTICES_SHOWN:
-        return lines
-    more = counted(len(lines) - NOTICES_SHOWN, "more change")
-    return [f"`rules` and `suggestions` show {more}", *lines[-NOTICES_SHOWN:]]
-
-
-def folder_of_window(argv: list[str], cwd: str) -> str:
-    """Codex works in another folder than its process's if `-C` or `--cd` names one."""
-    for word, following in zip(argv, [*argv[1:], ""], strict=True):
-        if word.startswith(("-C", "--cd=")) or word == "--cd":
-            given = word.removeprefix("-C").removeprefix("--cd").removeprefix("=") or following
-            return real_path(absolute_in(given, slashed(cwd)))
-    return real_path(cwd)
-
-
 class Hook(Payload):
+    UPKEEP_INTERVAL = 30 * MINUTE  # between the runs of `maintain` that a session under way starts
+    NOTICE_BYTES = 500
+    NOTICES_SHOWN = 2
+    ENV_FILE = Regex(r"\.env(?:rc|\.(?!example|sample|template|dist)[\w.-]++)?\Z")
+
     def __init__(
         self, store: Store, flags: HookFlags, payload: Json, is_remote: bool = False
     ) -> None:
@@ -6895,7 +6919,7 @@ class Hook(Payload):
         if not (windows := windows_of_daemon(agent.program, agent.daemon_argument)):
             return is_off_here
         cwd = path_key(self.project.cwd)
-        here = [w for w in windows if path_key(folder_of_window(*w[:2])) == cwd]
+        here = [w for w in windows if path_key(self.folder_of_window(*w[:2])) == cwd]
         private = [window for window in windows if is_switched_off(window[2].get(PERSIST))]
         if not here:
             return is_off_here or bool(private)
@@ -6923,13 +6947,13 @@ class Hook(Payload):
         if is_limited and self.agent.notice_events:
             self.say([limit_notice(self.store)])
         if self.is_on_screen() and not session.card.get("scripted"):
-            lines = session.state.pop("notices", []) + take_notices(self.store, session.card)
+            lines = session.state.pop("notices", []) + self.take_notices(self.store, session.card)
             self.say(self.lines + lines)
 
     def say(self, lines: list[str]) -> None:
         if lines and self.store.shows_notices():
-            notice = clip_bytes(f"ai-memory: {'; '.join(lines)}", NOTICE_BYTES)
-            while printed_size(notice) > NOTICE_BYTES:  # JSON doubles quotes and backslashes
+            notice = clip_bytes(f"ai-memory: {'; '.join(lines)}", self.NOTICE_BYTES)
+            while printed_size(notice) > self.NOTICE_BYTES:  # JSON doubles quotes and backslashes
                 notice = notice[:-1]
             self.notice = notice
 
@@ -6972,7 +6996,7 @@ class Hook(Payload):
         """At the end, now and then before it, and after a turn in which a rule may be stated."""
         state = session.state
         ends_turn = self.event.startswith("stop")
-        is_time = now_ms() - state.get("page_at", session.card["began"]) > UPKEEP_INTERVAL
+        is_time = now_ms() - state.get("page_at", session.card["began"]) > self.UPKEEP_INTERVAL
         is_time |= session.card["status"] == "limit"  # with `sync`, another machine may go on
         is_due = self.event == "session-end" or (ends_turn and (is_time or "may_teach" in state))
         if is_due := is_due and bool(session.card.get("prompted")):
@@ -7081,7 +7105,9 @@ class Hook(Payload):
         names = ((f, name) for f in folders if os.access(f, os.R_OK) for name in list_folder(f))
         paths = (os.path.join(folder, name) for folder, name in names if ".env" in name)
         files = [
-            p for p in paths if ENV_FILE.search(p) and os.path.isfile(p) and os.access(p, os.R_OK)
+            p
+            for p in paths
+            if self.ENV_FILE.search(p) and os.path.isfile(p) and os.access(p, os.R_OK)
         ]
         stamp = digest(str(sorted(file_stamp(os.stat(file)) for file in files)), 4)
         if self.event == "session-start" or "surroundings" not in session.state:
@@ -7204,14 +7230,37 @@ class Hook(Payload):
         is_wanted = self.store.is_on("bridge", "auto") or self.store.is_on("sync", "auto")
         session.wants_maintain |= is_wanted and not self.is_remote
 
+    def take_notices(self, store: Store, card: Card) -> list[str]:
+        """What other processes have left for the person, such as a rule that was kept."""
+        lines: list[str] = []
+        for path in (notices_path(store, GLOBAL), notices_path(store, card["project"])):
+            own = read_file(path).decode("utf-8", "replace").splitlines()
+            try:
+                if own:
+                    os.remove(path)
+            except OSError:
+                continue  # another window has them
+            lines += own
+        if len(lines) <= self.NOTICES_SHOWN:
+            return lines
+        more = counted(len(lines) - self.NOTICES_SHOWN, "more change")
+        return [f"`rules` and `suggestions` show {more}", *lines[-self.NOTICES_SHOWN :]]
+
+    @staticmethod
+    def folder_of_window(argv: list[str], cwd: str) -> str:
+        """Codex works in another folder than its process's if `-C` or `--cd` names one."""
+        for word, following in zip(argv, [*argv[1:], ""], strict=True):
+            if word.startswith(("-C", "--cd=")) or word == "--cd":
+                given = word.removeprefix("-C").removeprefix("--cd").removeprefix("=") or following
+                return real_path(absolute_in(given, slashed(cwd)))
+        return real_path(cwd)
+
 
 # --- The hook's process: its flags, its stdin, and a valid reply whatever happens -----------------
 
 PAYLOAD_BYTES = 32 * 1024 * 1024
-STDIN_SECONDS = 1.5
 HOOK_SECONDS = 4.5
 BAD_PAYLOAD = "could not parse event payload as JSON; nothing was captured"
-HELP_FLAGS = ("--help", "-h")
 FLAGS_WITH_VALUES = (
     "--data-dir --config --event --agent --output --notices --server-url --auth-token"
     " --project-strategy"
@@ -7237,6 +7286,8 @@ def read_flags(argv: list[str]) -> tuple[dict[str, str], list[str]]:
 class Watchdog:
     """Ends the process with a valid reply, whatever the hook is stuck on: stdin, a lock, a disk."""
 
+    STDIN_SECONDS = 1.5
+
     def __init__(self, silence: bytes) -> None:
         self.silence = silence
         self.replied = _thread.allocate_lock()
@@ -7244,10 +7295,10 @@ class Watchdog:
         _thread.start_new_thread(self.watch, ())
 
     def watch(self) -> None:
-        time.sleep(STDIN_SECONDS)
+        time.sleep(self.STDIN_SECONDS)
         if self.awaits_payload:
             self.exit(self.silence, BAD_PAYLOAD)
-        time.sleep(HOOK_SECONDS - STDIN_SECONDS)
+        time.sleep(HOOK_SECONDS - self.STDIN_SECONDS)
         self.exit(self.silence, f"gave up after {HOOK_SECONDS} s")
         os._exit(0)  # the reply itself is stuck
 
@@ -7338,6 +7389,7 @@ def are_flags(argv: list[str]) -> bool:
 
 
 def is_hook_call(argv: list[str]) -> bool:
+    HELP_FLAGS = ("--help", "-h")
     flags, words = read_flags(argv)
     # A flag that we don't know may have put its value first.
     opening = argv[: argv.index("hook")] if "hook" in words else []
@@ -7408,12 +7460,6 @@ STOP_WORDS = FUNCTION_WORDS.union(
     " under up us ve very want way well whether without won yeah yes yet actually always"
     " already".split()
 )
-# Every task is made of these.
-GENERIC_WORDS = (
-    "add fix test update change edit modify touch use write file code run create implement"
-)
-LONGEST_WORD = 64
-LONGEST_NAME_PART = 40  # a longer run of letters and digits is a hash
 MOST_TOKENS_KEPT = 40_000
 # A quick sieve for prompts that may hold a rule. Japanese and Chinese all pass.
 MAY_INSTRUCT = Regex(
@@ -7426,6 +7472,7 @@ MAY_INSTRUCT = Regex(
 
 def stem_of(word: str) -> str:
     """A word in lower case, without its English ending."""
+    LONGEST_WORD = 64
     word = IRREGULAR.get(word.casefold(), word.casefold())
     stem: str = ENDING.sub("", ENDING.sub("", word[:LONGEST_WORD]))  # `rendered` ends as `render`
     is_doubled = stem != word and len(stem) > 3 and stem[-1] == stem[-2] and stem[-1] not in "ls"
@@ -7436,20 +7483,10 @@ def is_plain_word(token: str) -> bool:
     return token.isascii() and token.isalpha() and token[1:].islower()
 
 
-def name_terms(name: str) -> tuple[str, ...]:
-    """An identifier or a path has a term of its own, first, and those of its parts."""
-    words: list[str] = NAME_JOINT.split(name)
-    readable = (w for w in words if w.isascii() and (len(w) < LONGEST_NAME_PART or w.isalpha()))
-    parts = [part for word in readable for part in WORD_PART.findall(word) if len(part) > 1]
-    language = words[-1].replace("++", "pp").replace("#", "sharp")
-    words[-1] = words[-1].rstrip("+#")
-    spellings = dict.fromkeys(("".join(words), *words, *parts, language))
-    stems = (TOKEN_TERMS[word][0] if is_plain_word(word) else stem_of(word) for word in spellings)
-    return tuple(dict.fromkeys(s if s.isalnum() else PUNCTUATION.sub("", s) for s in stems))
-
-
 class TokenTerms(dict[str, tuple[str, ...]]):
     """Each token's terms, remembered because most tokens come up many times."""
+
+    LONGEST_NAME_PART = 40  # a longer run of letters and digits is a hash
 
     def __missing__(self, token: str) -> tuple[str, ...]:
         if is_plain_word(token):
@@ -7457,11 +7494,26 @@ class TokenTerms(dict[str, tuple[str, ...]]):
         elif UNSPACED_LETTER.match(token):  # its letters, and its overlapping pairs
             terms = (*token, *(token[n : n + 2] for n in range(len(token) - 1)))
         else:
-            terms = name_terms(token)
+            terms = self.name_terms(token)
         if len(self) >= MOST_TOKENS_KEPT:
             self.clear()
         self[token] = terms
         return terms
+
+    def name_terms(self, name: str) -> tuple[str, ...]:
+        """An identifier or a path has a term of its own, first, and those of its parts."""
+        words: list[str] = NAME_JOINT.split(name)
+        readable = (
+            w for w in words if w.isascii() and (len(w) < self.LONGEST_NAME_PART or w.isalpha())
+        )
+        parts = [part for word in readable for part in WORD_PART.findall(word) if len(part) > 1]
+        language = words[-1].replace("++", "pp").replace("#", "sharp")
+        words[-1] = words[-1].rstrip("+#")
+        spellings = dict.fromkeys(("".join(words), *words, *parts, language))
+        stems = (
+            TOKEN_TERMS[word][0] if is_plain_word(word) else stem_of(word) for word in spellings
+        )
+        return tuple(dict.fromkeys(s if s.isalnum() else PUNCTUATION.sub("", s) for s in stems))
 
 
 TOKEN_TERMS = TokenTerms()
@@ -7482,6 +7534,10 @@ def terms_of(text: str) -> set[str]:
 
 
 def specific_terms(text: str) -> set[str]:
+    # Every task is made of these.
+    GENERIC_WORDS = (
+        "add fix test update change edit modify touch use write file code run create implement"
+    )
     return terms_of(text).difference(TOKEN_TERMS[word][0] for word in GENERIC_WORDS.split())
 
 
@@ -7695,7 +7751,6 @@ LAUNCHER_END = Regex(
     r" (?:-l?c|--command|--run|--|(?:run|exec)(?: -\S+)*(?: (?!-)\S+(?= ))??) [\"']?(?!-)"
     r"|(?<= run )\S+ |(?<= exec )\S+ "
 )
-CHECK_OPTIONS = Regex(r"(?<=mvn)w|(?<=gradle)w| (?:run|clean|[+-]\S+)(?= )")
 # The tools that a task of this name usually runs.
 TASK_TOOLS = {
     "test": ("test", "jest", "mocha", "rspec", "phpunit"),
@@ -7703,20 +7758,9 @@ TASK_TOOLS = {
     "type": ("tsc", "mypy", "pyright"),
     "build": ("build", "tsc"),
 }
-NODE_RUNNERS = ("npm", "pnpm", "yarn", "bun")
-NODE_TOOLS = ("jest", "vitest", "mocha", "node", "eslint", "biome", "tsc")
-# With these tools, a stage can only pass if those before it do.
-STAGES = {
-    **dict.fromkeys(("cargo", "go", "dotnet", "swift", "zig"), ("check", "build", "test")),
-    "mvn": ("compile", "test", "package", "verify", "install"),
-    "gradle": ("compile", "test", "check", "build"),
-}
-FAILED_COUNT = Regex(r"\b(\d+) failed")
 TOTALS = Regex(r"\b\d+ (?:pass|fail|error|test|example|issue|problem)")
 SAYS_NO_CAUSE = Regex(r"\ATraceback|\*\*\* |\AFAIL(?:ED)?\W*\Z")
-NO_SUCH_CHECK = Regex(r"command not found|no task \S+ found|Missing script|No rule to make")
 NONE_RAN = Regex(r"ok\. 0 passed|^running 0 tests")  # cargo ends on its doc-tests
-ALL_WELL = Regex(r"OK\b|[= ]*\d+ passed(?!.*(?:failed|error))|(?:\[INFO\] )?BUILD SUCCESS")
 SILENCING = Regex(r" \d?>(?:&\d| ?/dev/null)")
 REDIRECTION = Regex(r" \d?>>?&? ?\S+")
 # What runs between these tells of the code without the session's changes.
@@ -7725,8 +7769,6 @@ STASHED = Regex(r"(?s)git stash(?! pop| apply).*?git stash (?:pop|apply)")
 SEARCH = Regex(
     r"(?:git )?(?:rg|[ef]?grep|ag|diff|cmp|test|\[|which|command|type|pgrep|lsof|findstr)\b"
 )
-COMMANDS_WEIGHED = 120
-CHECKS_WEIGHED = 16
 
 
 def working_parts(command: str) -> list[str]:
@@ -7748,12 +7790,25 @@ def find_check(part: str) -> Match[str] | None:
 class Check:
     """One run of a test suite, linter or build."""
 
+    CHECK_OPTIONS = Regex(r"(?<=mvn)w|(?<=gradle)w| (?:run|clean|[+-]\S+)(?= )")
+    NODE_RUNNERS = ("npm", "pnpm", "yarn", "bun")
+    NODE_TOOLS = ("jest", "vitest", "mocha", "node", "eslint", "biome", "tsc")
+    # With these tools, a stage can only pass if those before it do.
+    STAGES = {
+        **dict.fromkeys(("cargo", "go", "dotnet", "swift", "zig"), ("check", "build", "test")),
+        "mvn": ("compile", "test", "package", "verify", "install"),
+        "gradle": ("compile", "test", "check", "build"),
+    }
+    FAILED_COUNT = Regex(r"\b(\d+) failed")
+    NO_SUCH_CHECK = Regex(r"command not found|no task \S+ found|Missing script|No rule to make")
+    ALL_WELL = Regex(r"OK\b|[= ]*\d+ passed(?!.*(?:failed|error))|(?:\[INFO\] )?BUILD SUCCESS")
+
     def __init__(self, part: str, found: Match[str], event: Event, order: int) -> None:
         self.command: str = REDIRECTION.sub("", part)
         self.order = order
         self.folder: str = event.get("folder", "")
         self.is_detached = bool(event.get("background"))
-        self.family: str = CHECK_OPTIONS.sub("", found[1] or found[2] or found[3])
+        self.family: str = self.CHECK_OPTIONS.sub("", found[1] or found[2] or found[3])
         self.is_task = bool(found[2])  # such as `make test`, which runs some other check
         arguments = PATH_WORD.findall(REDIRECTION.sub("", found.string[found.end() :]))
         self.targets = {a for a in arguments if a[0] != "-" and a not in (".", "./...", "run")}
@@ -7772,7 +7827,7 @@ class Check:
 
     def judge_by_output(self, command: str) -> None:
         # Tests of error handling log errors, and then the runner has the last word.
-        ends_well = self.passed is not False and self.lines and ALL_WELL.match(self.lines[-1])
+        ends_well = self.passed is not False and self.lines and self.ALL_WELL.match(self.lines[-1])
         if ends_well and len(working_parts(command)) == 1:
             self.passed = True
             self.bad_lines = []
@@ -7826,14 +7881,14 @@ class Check:
     def includes(self, other: Check) -> bool:
         """Whether running this runs a check of another name too."""
         program, _, goal = self.family.partition(" ")
-        if stages := STAGES.get(program):
+        if stages := self.STAGES.get(program):
             passed = stages[: stages.index(goal) + 1] if goal in stages else ()
             return other.family.startswith(program) and any(s in other.family for s in passed)
         if not self.is_task or other.is_task:
             return False
-        if program in NODE_RUNNERS and not other.family.startswith(NODE_TOOLS):
+        if program in self.NODE_RUNNERS and not other.family.startswith(self.NODE_TOOLS):
             return False
-        return any(tool in other.family for tool in tools_of_task(goal))
+        return any(tool in other.family for tool in self.tools_of_task(goal))
 
     def repeats_failures_of(self, earlier: Check) -> bool:
         """Whether this narrower run passed every test that an earlier one saw fail."""
@@ -7841,12 +7896,12 @@ class Check:
             return False
         failed = [line for line in earlier.bad_lines if line.startswith("FAIL")]
         repeated = [line for line in failed if not self.targets.isdisjoint(line.split()[1:])]
-        counted_failures = FAILED_COUNT.findall(" ".join(earlier.lines))[-1:]
+        counted_failures = self.FAILED_COUNT.findall(" ".join(earlier.lines))[-1:]
         return bool(repeated) and counted_failures == [str(len(repeated))]
 
     def is_misspelt(self) -> bool:
         """Whether it failed only because there is no such command."""
-        return self.passed is False and any(map(NO_SUCH_CHECK.search, self.lines))
+        return self.passed is False and any(map(self.NO_SUCH_CHECK.search, self.lines))
 
     def verdict(self) -> str:
         if self.is_detached:
@@ -7860,13 +7915,18 @@ class Check:
         detail = telling_line(self.lines, has_failed=self.passed is False)
         return f"`{one_line(self.command, 100)}`{place} {self.verdict()}{detail}"
 
-
-def tools_of_task(name: str) -> list[str]:
-    return [tool for task, tools in TASK_TOOLS.items() if task in name for tool in tools]
+    @staticmethod
+    def tools_of_task(name: str) -> list[str]:
+        return [tool for task, tools in TASK_TOOLS.items() if task in name for tool in tools]
 
 
 def telling_line(lines: list[str], has_failed: bool) -> str:
     """The cause of a failure and the totals, after a colon. "" if the output had neither."""
+
+    def totals_in(lines: list[str]) -> list[str]:
+        tallies = [line for line in lines if TOTALS.search(line)]
+        return [line for line in tallies if not NONE_RAN.search(line)] or tallies
+
     shown = totals_in(lines)[-1:]
     if has_failed:
         shown[:0] = causes_in(lines)[:2]
@@ -7876,11 +7936,6 @@ def telling_line(lines: list[str], has_failed: bool) -> str:
         one_line(line.strip("= ").removeprefix("FAILED "), 150) for line in dict.fromkeys(shown)
     )
     return detail and f": {detail}"
-
-
-def totals_in(lines: list[str]) -> list[str]:
-    tallies = [line for line in lines if TOTALS.search(line)]
-    return [line for line in tallies if not NONE_RAN.search(line)] or tallies
 
 
 def causes_in(lines: list[str]) -> list[str]:
@@ -7911,6 +7966,12 @@ def command_succeeded(event: Event) -> bool | None:
 
 def last_checks(events: list[Event]) -> list[Check]:
     """The last result of each check, oldest first."""
+    COMMANDS_WEIGHED = 120
+    CHECKS_WEIGHED = 16
+
+    def is_overtaken(old: Check, runs: list[Check]) -> bool:
+        return bool(runs and old.is_misspelt()) or any(run.covers(old) for run in runs)
+
     latest = {
         (event["text"], event.get("folder"), event.get("background")): order
         for order, event in enumerate(events)
@@ -7931,10 +7992,6 @@ def last_checks(events: list[Event]) -> list[Check]:
     return checks
 
 
-def is_overtaken(old: Check, runs: list[Check]) -> bool:
-    return bool(runs and old.is_misspelt()) or any(run.covers(old) for run in runs)
-
-
 def as_one_if_failed(runs: list[Check], command: str) -> list[Check]:
     """Which part of a line failed is not known: name them all, unless it may be no check at all."""
     if all(run.passed is not False for run in runs) or len(parts := working_parts(command)) == 1:
@@ -7947,7 +8004,6 @@ def as_one_if_failed(runs: list[Check], command: str) -> list[Check]:
 
 # --- Work: a session's plan, files and commits, as its events tell of them ------------------------
 
-CLOSED_STATUSES = ("completed", "cancelled", "deleted", "done")
 READING_TOOLS = (
     "read",
     "read_file",
@@ -7963,17 +8019,7 @@ REMOVES_FILES = Regex(r"(?:git )?rm (?!.*--cached)")
 FILE_ARGUMENT = Regex(r"(?<= )[\w./-]*\w\.[A-Za-z]\w{0,7}(?!\S)")
 QUOTED_ARGUMENT = Regex(r"""'[^']*+'|"[^"]*+\"""")
 WRITTEN_FILE = Regex(r"(?<![\d&])>>? ?([\w./-]*\w\.[A-Za-z]\w{0,7})(?!\S)")
-UNDONE_COMMITS = Regex(r"git reset(?: --\w+)* HEAD(?:~(\d*)|\^)(?= *(?:[;&|\n]|\Z))")
 GIT_FOLDER = Regex(r"""\bgit -C (?:"[^"]*+"|\S++) """)
-COMMIT_LINE = Regex(r"(?m)^\[(\S+)(?: \([^)]*\))? ([0-9a-f]{7,40})\] (.*)")
-COMMIT_MESSAGE = Regex(r"""-[a-z]*m ?["'](?:\$\(cat <<\S* ?)?([^"\n]+)""")
-SETTLES_CHANGES = Regex(
-    r"\bgit (commit|restore|reset --hard|checkout --"
-    r"|stash(?: pop| apply|(?! list| show| drop)))(?!\S)"
-)
-NEW_BRANCH = Regex(r"Switched to (?:a new )?branch '([^']+)'")
-LEAVES_AFTERWARDS = Regex(r"(?s) create\b.*\bgit (?:checkout|switch) ")
-PULL_REQUEST = Regex(r"https://\S+/(?:pull|merge_requests)/\d+")
 
 
 def plan_items(events: Iterable[Event]) -> dict[str, tuple[str, str, Event]]:
@@ -7992,6 +8038,7 @@ def plan_items(events: Iterable[Event]) -> dict[str, tuple[str, str, Event]]:
 
 
 def open_plan_items(events: Iterable[Event]) -> list[tuple[str, str, Event]]:
+    CLOSED_STATUSES = ("completed", "cancelled", "deleted", "done")
     return [
         item for item in plan_items(events).values() if item[0] and item[1] not in CLOSED_STATUSES
     ]
@@ -8035,12 +8082,19 @@ def files_read(events: list[Event]) -> list[str]:
     return [path for path in paths if not OWN_NOTES.search(path)]
 
 
-def commits_undone_by(command: str) -> int:
-    return sum(int(count or 1) for count in UNDONE_COMMITS.findall(command))
-
-
 class GitHistory:
     """The branch that a session ended on, its commits, and each branch's pull request."""
+
+    UNDONE_COMMITS = Regex(r"git reset(?: --\w+)* HEAD(?:~(\d*)|\^)(?= *(?:[;&|\n]|\Z))")
+    COMMIT_LINE = Regex(r"(?m)^\[(\S+)(?: \([^)]*\))? ([0-9a-f]{7,40})\] (.*)")
+    COMMIT_MESSAGE = Regex(r"""-[a-z]*m ?["'](?:\$\(cat <<\S* ?)?([^"\n]+)""")
+    SETTLES_CHANGES = Regex(
+        r"\bgit (commit|restore|reset --hard|checkout --"
+        r"|stash(?: pop| apply|(?! list| show| drop)))(?!\S)"
+    )
+    NEW_BRANCH = Regex(r"Switched to (?:a new )?branch '([^']+)'")
+    LEAVES_AFTERWARDS = Regex(r"(?s) create\b.*\bgit (?:checkout|switch) ")
+    PULL_REQUEST = Regex(r"https://\S+/(?:pull|merge_requests)/\d+")
 
     def __init__(self, events: list[Event]) -> None:
         self.branch = ""
@@ -8061,13 +8115,13 @@ class GitHistory:
         elif event["kind"] == "command" and "elsewhere" not in event:
             self.read_command(order, event)
         elif event["kind"] == "command" and " create" in event["text"]:  # in another repository
-            self.branch_of |= dict.fromkeys(PULL_REQUEST.findall(event.get("output", "")), "")
+            self.branch_of |= dict.fromkeys(self.PULL_REQUEST.findall(event.get("output", "")), "")
 
     def read_command(self, order: int, event: Event) -> None:
         if "git " in event["text"] or " create" in event["text"]:
             command = GIT_FOLDER.sub("git ", event["text"])
             self.read(command, event.get("output", ""), bool(event.get("ok")))
-            if event.get("ok") and (found := SETTLES_CHANGES.search(STASHED.sub("", command))):
+            if event.get("ok") and (found := self.SETTLES_CHANGES.search(STASHED.sub("", command))):
                 self.settled_at = order
                 self.settled_by = found[1]
 
@@ -8078,26 +8132,30 @@ class GitHistory:
     def read(self, command: str, output: str, ok: bool) -> None:
         before = self.branch
         if "git " in command:
-            self.branch = [before, *NEW_BRANCH.findall(output)][-1]
+            self.branch = [before, *self.NEW_BRANCH.findall(output)][-1]
             self.read_commits(command, output, ok)
         if " create" in command:
-            for link in PULL_REQUEST.findall(output):
-                self.branch_of[link] = before if LEAVES_AFTERWARDS.search(command) else self.branch
+            for link in self.PULL_REQUEST.findall(output):
+                self.branch_of[link] = (
+                    before if self.LEAVES_AFTERWARDS.search(command) else self.branch
+                )
         if ok and "git push" in command:
             self.unpushed = 0
 
     def read_commits(self, command: str, output: str, ok: bool) -> None:
-        made = COMMIT_LINE.findall(output)
+        made = self.COMMIT_LINE.findall(output)
         if not made and ok and "git commit" in command:
-            made = [(self.branch, "", subject) for subject in COMMIT_MESSAGE.findall(command)[:1]]
+            made = [
+                (self.branch, "", subject) for subject in self.COMMIT_MESSAGE.findall(command)[:1]
+            ]
         if ok:
-            self.drop_commits(commits_undone_by(command))
+            self.drop_commits(self.commits_undone_by(command))
         if made and "--amend" in command:
             self.drop_commits(1)
         for branch, sha, subject in made:
             self.commits[one_line(subject, 72)] = sha
             self.unpushed += 1
-            if not NEW_BRANCH.search(output):
+            if not self.NEW_BRANCH.search(output):
                 self.branch = branch
 
     def drop_commits(self, count: int) -> None:
@@ -8105,11 +8163,13 @@ class GitHistory:
             del self.commits[subject]
         self.unpushed = max(0, self.unpushed - count)
 
+    def commits_undone_by(self, command: str) -> int:
+        return sum(int(count or 1) for count in self.UNDONE_COMMITS.findall(command))
+
 
 # --- Passages: stored words under a label of ours, as long as there is room for -------------------
 
 SHORTEST_EXCERPT = 60
-FILES_NAMED_IN_FULL = 8
 CUT_MARK = "[…]"
 BREAKS = (
     "\n\n",
@@ -8276,6 +8336,7 @@ def grow_all(passages: Iterable[Passage], budget: Budget, size: int = UNLIMITED)
 
 def short_paths(paths: list[str]) -> list[str]:
     """Past the first few, a file in the folder of the one before it is given as `…/name`."""
+    FILES_NAMED_IN_FULL = 8
     folders: dict[str, list[str]] = {}
     for path in paths[FILES_NAMED_IN_FULL:]:
         folder, _, name = path.rpartition("/")
@@ -8298,11 +8359,6 @@ STOP_REASONS = {
     "limit": "stopped by a usage or rate limit",
     "error": "stopped by an error",
     "interrupt": "interrupted by the user",
-}
-SUMMARY_LABELS = {
-    "plan": "The agent's plan",
-    "away": "The agent's recap",
-    "compact": "The agent's summary, when its context was compacted",
 }
 MESSAGE_LABELS = {
     "agent": "From another agent, not the user",
@@ -8394,27 +8450,6 @@ def call_words(call: Event) -> str:
     return " ".join(filter(None, (call.get("text") or kind, *about)))
 
 
-def refusal_words(refusal: Event) -> str:
-    reason = refusal.get("output")
-    return f"{call_words(refusal)}. The reason given: {reason}" if reason else call_words(refusal)
-
-
-def command_words(event: Event) -> str:
-    parts = working_parts(GIT_FOLDER.sub("git ", event["text"]))
-    is_alone = len(parts) == 1 and not WRITTEN_FILE.search(event["text"])
-    command = parts[0] if is_alone else GIT_FOLDER.sub("git ", event["text"])
-    words = f"`{one_line(SILENCING.sub('', command), 140)}`"
-    lines = event.get("output", "").splitlines()
-    if checks := checks_in(event):
-        check = next((check for check in checks if check.passed is False), checks[-1])
-        return f"{words} {check.verdict()}{telling_line(lines, check.passed is False)}"
-    if event.get("background"):
-        return f"{words} was started in the background"
-    if command_succeeded(event) is False:
-        return f"{words} FAILED{telling_line(lines, has_failed=True)}"
-    return f"{words} printed: {one_line(causes_in(lines)[-1], 150)}" if causes_in(lines) else words
-
-
 def answer_words(event: Event) -> str:
     meaning = f" ({event['meaning']})" if event.get("meaning") else ""
     return f'"{event["question"]}", the user answered "{event["text"]}"{meaning}'
@@ -8428,8 +8463,26 @@ class CommandStep(Statement):
         self.event = event
 
     def grow(self, budget: Budget, size: int = UNLIMITED) -> bool:
-        self.text = self.text or command_words(self.event)
+        self.text = self.text or self.command_words(self.event)
         return super().grow(budget)
+
+    @staticmethod
+    def command_words(event: Event) -> str:
+        parts = working_parts(GIT_FOLDER.sub("git ", event["text"]))
+        is_alone = len(parts) == 1 and not WRITTEN_FILE.search(event["text"])
+        command = parts[0] if is_alone else GIT_FOLDER.sub("git ", event["text"])
+        words = f"`{one_line(SILENCING.sub('', command), 140)}`"
+        lines = event.get("output", "").splitlines()
+        if checks := checks_in(event):
+            check = next((check for check in checks if check.passed is False), checks[-1])
+            return f"{words} {check.verdict()}{telling_line(lines, check.passed is False)}"
+        if event.get("background"):
+            return f"{words} was started in the background"
+        if command_succeeded(event) is False:
+            return f"{words} FAILED{telling_line(lines, has_failed=True)}"
+        return (
+            f"{words} printed: {one_line(causes_in(lines)[-1], 150)}" if causes_in(lines) else words
+        )
 
 
 class CurrentTask:
@@ -8511,7 +8564,7 @@ class CurrentTask:
                 self.add(
                     Passage("- No result came for ", call_words(event), self.work), self.decisive
                 )
-            elif says_something(event):
+            elif self.says_something(event):
                 self.add_step(event)
 
     def add_last_message(self, turn: Turn, reply: Event) -> None:
@@ -8530,7 +8583,8 @@ class CurrentTask:
             self.add(Passage("- Asked ", answer_words(event), self.work), self.decisive)
         elif kind == "refusal":
             self.add(
-                Passage("- Refused, and not done: ", refusal_words(event), self.work), self.decisive
+                Passage("- Refused, and not done: ", self.refusal_words(event), self.work),
+                self.decisive,
             )
         elif label := speaker_of(event):
             self.add_words(
@@ -8571,18 +8625,30 @@ class CurrentTask:
         else:
             self.add(Listing(label, paths, self.work), self.routine)
 
+    @staticmethod
+    def refusal_words(refusal: Event) -> str:
+        reason = refusal.get("output")
+        return (
+            f"{call_words(refusal)}. The reason given: {reason}" if reason else call_words(refusal)
+        )
 
-def says_something(step: Event) -> bool:
-    """The list of files read stands for reading, and "Now the tests:" only announces a step."""
-    if step["kind"] == "command":
-        is_plain = "output" not in step and only_looks(step["text"])
-        return not (is_plain and files_read_by(step)) or bool(files_written_by(step["text"]))
-    if step["kind"] == "reply":
-        return size_of(step["text"]) > ANNOUNCEMENT or not step["text"].endswith(COLONS)
-    return step["kind"] != "tool" or step["text"].lower() not in READING_TOOLS
+    @staticmethod
+    def says_something(step: Event) -> bool:
+        """The list of files read stands for reading, and "Now the tests:" only announces a step."""
+        if step["kind"] == "command":
+            is_plain = "output" not in step and only_looks(step["text"])
+            return not (is_plain and files_read_by(step)) or bool(files_written_by(step["text"]))
+        if step["kind"] == "reply":
+            return size_of(step["text"]) > ANNOUNCEMENT or not step["text"].endswith(COLONS)
+        return step["kind"] != "tool" or step["text"].lower() not in READING_TOOLS
 
 
 def speaker_of(event: Event) -> str:
+    SUMMARY_LABELS = {
+        "plan": "The agent's plan",
+        "away": "The agent's recap",
+        "compact": "The agent's summary, when its context was compacted",
+    }
     kind = event["kind"]
     if kind == "summary":
         return SUMMARY_LABELS.get(event.get("form", ""), "")
@@ -8596,17 +8662,7 @@ def speaker_of(event: Event) -> str:
 
 # --- The account: the current task, the repository, the user's rules and the history, in a budget
 
-CHECKS_SHOWN = 4
-TURNS_TO_OUTDATE = 8  # a result this old, with edits after it, says nothing of the present
-COMMITS_SHOWN = 5
-UNCOMMITTED_NAMED = 25
-RULES_SHOWN = 12
-EVENTS_FOR_FILES_READ = 400
-HISTORY_TURNS = 80  # no budget has room for more lines
 SAME_SUBJECT = 0.6  # the share of a rule's terms that a later sentence must have to bear on it
-RULES_REASON = Regex(r"(?<=\w{3})(?::| because| since| [-–—]) ")
-RECENT_TURNS = 4
-LAST_STEPS = 6
 # The room that a passage may claim, in bytes.
 ONE_LINE = 120
 FEW_LINES = 300
@@ -8625,48 +8681,6 @@ def branch_lines(git: GitHistory, branch: str, under: Passage) -> list[Passage]:
             lines.append(Statement("- Earlier, the session was on branch ", words, under))
         elif link:
             lines.append(Statement("- Pull request ", link, under))
-    return lines
-
-
-def commit_lines(git: GitHistory, live: WorkTree | None, under: Passage) -> list[Passage]:
-    """What git has now, or where it can't be asked, what the session's commands printed."""
-    if live and (unpushed := live.unpushed()):
-        subjects = [one_line(live.shown(commit), 90) for commit in unpushed[:COMMITS_SHOWN]]
-        return [Listing("- Commits not pushed: ", subjects, under, "; ", len(unpushed))]
-    commits = [f"{sha} {subject}".strip() for subject, sha in reversed(git.commits.items())]
-    pushed = "" if live or not git.unpushed else f" (it ran no push after the last {git.unpushed})"
-    label = f"- Commits seen in the session's output, newest first{pushed}: "
-    return [Listing(label, commits[:COMMITS_SHOWN], under, "; ", len(commits))] if commits else []
-
-
-def recorded_file_lines(events: list[Event], git: GitHistory, under: Passage) -> list[Passage]:
-    """Without git, all that is known of a file is which of its commands followed the edit."""
-    since = changed_files(events[git.settled_at :])
-    removed = files_removed(events)
-    groups: dict[str, list[str]] = {}
-    for path in changed_files(events):
-        if os.path.isabs(path):  # what was committed here says nothing of it
-            label = "- Edited outside this project, committed or not: "
-        elif path in removed:
-            label = "- Edited, and then removed: "
-        elif path in since:
-            label = "- Edited, latest first: "
-        else:
-            label = f"- Edited before its last `git {git.settled_by}`: "
-        groups.setdefault(label, []).append(path)
-    return [Listing(label, short_paths(paths), under) for label, paths in groups.items()]
-
-
-def live_file_lines(events: list[Event], live: WorkTree, under: Passage) -> list[Passage]:
-    edited = changed_files(events)
-    changes = live.uncommitted()
-    order = [*dict.fromkeys((*filter(changes.__contains__, edited), *changes))]
-    names = [f"{live.shown(path)} ({changes[path]})" for path in order[:UNCOMMITTED_NAMED]]
-    lines: list[Passage] = [
-        Listing("- Uncommitted: ", names or ["nothing"], under, total=len(order))
-    ]
-    if others := [path for path in edited if path not in changes]:
-        lines.append(Listing("- Also edited in the session: ", short_paths(others), under))
     return lines
 
 
@@ -8689,38 +8703,6 @@ def telling_runs(events: list[Event], last_edit: int) -> list[list[Check]]:
         if is_current or check.passed is False:
             runs.setdefault((check.order, check.passed), []).insert(0, check)
     return sorted(runs.values(), key=lambda checks: checks[0].passed is not False)
-
-
-def check_lines(turns: list[Turn], changed: int, under: Passage) -> list[Passage]:
-    events = events_of(turns)
-    last_edit = last_edit_in(events, changed)
-    lines: list[Passage] = []
-    for checks in telling_runs(events, last_edit):
-        turn = turn_of_event(turns, checks[0].order)
-        notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
-        if checks[0].order < last_edit:
-            if turn.number <= turns[-1].number - TURNS_TO_OUTDATE:
-                continue
-            notes.append("files were edited since")
-        note = f" ({'; '.join(notes)})" if notes else ""
-        lines.append(Statement("- Last run of ", checks_words(checks) + note, under))
-    return lines[:CHECKS_SHOWN]
-
-
-def turn_of_event(turns: list[Turn], order: int) -> Turn:
-    for turn in turns:
-        order -= len(turn.events)
-        if order < 0:
-            break
-    return turn
-
-
-def checks_words(checks: list[Check]) -> str:
-    """Of one command line. Where it ran several, whose totals it printed is not known."""
-    if len(checks) == 1:
-        return checks[0].describe()
-    names = ", ".join(f"`{one_line(check.command, 70)}`" for check in checks)
-    return f"{names} {checks[-1].verdict()}"
 
 
 def plan_lines(turns: list[Turn], task: CurrentTask) -> list[Passage]:
@@ -8759,43 +8741,6 @@ class Said:
             if sum(map(sentence.lower().__contains__, subject)) >= least:
                 return sentence if len(subject & terms_of(sentence)) >= least else ""
         return ""
-
-
-def rule_lines(turns: list[Turn], under: Passage) -> list[Passage]:
-    """Each rule, with the user's last word on its subject, for the reader to judge."""
-    said = [Said(turn.number, text) for turn in turns for text in turn.user_texts()]
-    rules: dict[str, int] = {}
-    for index in both_ends_first(len(said) - len(turns[-1].user_texts())):
-        if len(rules) >= RULES_SHOWN:
-            break
-        if MAY_INSTRUCT.search(said[index].lowered):
-            for rule in rules_in(said[index].text):
-                rules[rule] = max(index, rules.get(rule, 0))
-    lines: list[Passage] = []
-    for rule, index in sorted(rules.items(), key=lambda entry: entry[1]):
-        later = later_word_on(rule, said[index + 1 :][-HISTORY_TURNS:])
-        lines.append(Statement(f"- Turn {said[index].turn}: ", rule + later, under))
-    return lines
-
-
-def both_ends_first(count: int) -> Iterator[int]:
-    """The newest, the oldest, and so on inwards: ground rules come at a session's start."""
-    for step in range(count):
-        yield step // 2 if step % 2 else count - 1 - step // 2
-
-
-def later_word_on(rule: str, later: list[Said]) -> str:
-    opening = RULES_REASON.split(rule, 1)[0]
-    subject = {term for term in specific_terms(opening) if term in opening.lower()}
-    for said in reversed(later if subject else []):
-        if sentence := said.sentence_on(subject):
-            is_restated = sentence.endswith(rule.removeprefix("… "))
-            return (
-                ""
-                if is_restated
-                else f" (Later, in turn {said.turn}: {one_line(sentence, LONGEST_RULE)})"
-            )
-    return ""
 
 
 class PastTurn(Statement):
@@ -8859,16 +8804,19 @@ def gist(text: str, size: int) -> str:
     return f"{text[: ends[0]] if ends else opening_of(text, length, BREAKS[-3:])} {CUT_MARK}"
 
 
-def whole_turn(turn: Turn, under: Passage) -> list[Passage]:
-    """For `--full`: its request, plans and last reply."""
-    task = CurrentTask([Turn()])
-    task.heading = under
-    task.add_lead_up(turn, bearing="")
-    return task.passages[2:]
-
-
 class Account:
     """All that can be said of a session and of those that it continued."""
+
+    CHECKS_SHOWN = 4
+    TURNS_TO_OUTDATE = 8  # a result this old, with edits after it, says nothing of the present
+    COMMITS_SHOWN = 5
+    UNCOMMITTED_NAMED = 25
+    RULES_SHOWN = 12
+    EVENTS_FOR_FILES_READ = 400
+    HISTORY_TURNS = 80  # no budget has room for more lines
+    RULES_REASON = Regex(r"(?<=\w{3})(?::| because| since| [-–—]) ")
+    RECENT_TURNS = 4
+    LAST_STEPS = 6
 
     def __init__(self, sessions: list[list[Turn]], live: WorkTree | None = None) -> None:
         self.turns = numbered_turns(sessions)
@@ -8880,7 +8828,7 @@ class Account:
         self.notes = model_notes(sessions[-1])
         self.personal = personal_notes(sessions)
         laid_down = Passage("## The user laid down (in their words; later turns may override it)")
-        self.rules = [laid_down, *rule_lines(self.turns, laid_down)]
+        self.rules = [laid_down, *self.rule_lines(self.turns, laid_down)]
         self.history = [Passage("## Earlier, oldest first (history: later turns override it)")]
         self.repository = self.repository_part(live)
 
@@ -8889,7 +8837,9 @@ class Account:
             return []
         events = events_of(self.turns)
         edited = changed_files(events)
-        read = [path for path in files_read(events[-EVENTS_FOR_FILES_READ:]) if path not in edited]
+        read = [
+            path for path in files_read(events[-self.EVENTS_FOR_FILES_READ :]) if path not in edited
+        ]
         listing = Listing("Files read, latest first: ", short_paths(read), self.task.heading)
         return [listing] if read else []
 
@@ -8901,21 +8851,21 @@ class Account:
             heading.label = "## Repository now"
         else:
             live = None
-        checks = check_lines(self.turns, live.last_change() if live else 0, heading)
+        checks = self.check_lines(self.turns, live.last_change() if live else 0, heading)
         branches = branch_lines(git, live.branch() if live else git.branch, heading)
         if live and (operation := live.operation()):
             branches.insert(0, Statement("- ", operation, heading))
         files = (
-            live_file_lines(events, live, heading)
+            self.live_file_lines(events, live, heading)
             if live
-            else recorded_file_lines(events, git, heading)
+            else self.recorded_file_lines(events, git, heading)
         )
-        return [heading, *branches, *files, *commit_lines(git, live, heading), *checks]
+        return [heading, *branches, *files, *self.commit_lines(git, live, heading), *checks]
 
     def lines(self, budget: Budget) -> list[str]:
         if budget.characters > UNLIMITED // 2:
             for turn in self.past:
-                self.history += whole_turn(turn, self.history[0])
+                self.history += self.whole_turn(turn, self.history[0])
             grow_all((p for p in self.passages() if p.under), budget)
         else:
             self.share_out(budget)
@@ -8963,7 +8913,7 @@ class Account:
         findings = task.findings[::-1]
         productive = sorted(past, key=lambda line: not line.turn.of("edit"))
         return [
-            (past[:RECENT_TURNS], ONE_LINE),
+            (past[: self.RECENT_TURNS], ONE_LINE),
             (task.last_message + task.request + task.decisive, UNLIMITED),
             (past, ONE_LINE),
             (lead_up, PARAGRAPH),
@@ -8972,7 +8922,7 @@ class Account:
             (findings, PARAGRAPH),
             (productive, PARAGRAPH),
             (findings, UNLIMITED),
-            (task.routine[::-1][:LAST_STEPS], FEW_LINES),
+            (task.routine[::-1][: self.LAST_STEPS], FEW_LINES),
         ]
 
     def claims_when_open(self, whole: int) -> list[tuple[Sequence[Passage], int]]:
@@ -8990,25 +8940,25 @@ class Account:
             (self.read, FEW_LINES),
             (findings[:1] + longest if is_cut_anyway else [], PARAGRAPH),
             (task.request + task.last_message + task.decisive, UNLIMITED),
-            (routine[:LAST_STEPS], FEW_LINES),
+            (routine[: self.LAST_STEPS], FEW_LINES),
             (self.read, PARAGRAPH),
             (findings, FEW_LINES),
-            (past[:RECENT_TURNS], ONE_LINE),
+            (past[: self.RECENT_TURNS], ONE_LINE),
             (answers[:1] + requests[-1:], whole * 40 // 100),
             (findings, 2 * PARAGRAPH),
             (answers + requests + findings, 4 * PARAGRAPH),
             (past, ONE_LINE),
             (answers + requests + findings, UNLIMITED),
-            (routine[: 5 * LAST_STEPS], FEW_LINES),
+            (routine[: 5 * self.LAST_STEPS], FEW_LINES),
             (self.read + self.repository[1:], 2 * PARAGRAPH),
-            (past[: 2 * RECENT_TURNS], FEW_LINES),
+            (past[: 2 * self.RECENT_TURNS], FEW_LINES),
             (past[:1], 2 * PARAGRAPH),
         ]
 
     def past_turns(self) -> list[PastTurn]:
         """By their claim to room: the newest, the one that opened the work, then newest first."""
         pairs = [*zip(self.past, self.turns[1:], strict=False)]
-        del pairs[1:-HISTORY_TURNS]
+        del pairs[1 : -self.HISTORY_TURNS]
         lines = [
             PastTurn(turn, following, self.history[0])
             for turn, following in pairs
@@ -9017,6 +8967,130 @@ class Account:
         ]
         self.history += lines
         return lines[1:][-1:] + lines[:1] + lines[1:-1][::-1]
+
+    def commit_lines(self, git: GitHistory, live: WorkTree | None, under: Passage) -> list[Passage]:
+        """What git has now, or where it can't be asked, what the session's commands printed."""
+        if live and (unpushed := live.unpushed()):
+            subjects = [
+                one_line(live.shown(commit), 90) for commit in unpushed[: self.COMMITS_SHOWN]
+            ]
+            return [Listing("- Commits not pushed: ", subjects, under, "; ", len(unpushed))]
+        commits = [f"{sha} {subject}".strip() for subject, sha in reversed(git.commits.items())]
+        pushed = (
+            "" if live or not git.unpushed else f" (it ran no push after the last {git.unpushed})"
+        )
+        label = f"- Commits seen in the session's output, newest first{pushed}: "
+        return (
+            [Listing(label, commits[: self.COMMITS_SHOWN], under, "; ", len(commits))]
+            if commits
+            else []
+        )
+
+    @staticmethod
+    def recorded_file_lines(events: list[Event], git: GitHistory, under: Passage) -> list[Passage]:
+        """Without git, all that is known of a file is which of its commands followed the edit."""
+        since = changed_files(events[git.settled_at :])
+        removed = files_removed(events)
+        groups: dict[str, list[str]] = {}
+        for path in changed_files(events):
+            if os.path.isabs(path):  # what was committed here says nothing of it
+                label = "- Edited outside this project, committed or not: "
+            elif path in removed:
+                label = "- Edited, and then removed: "
+            elif path in since:
+                label = "- Edited, latest first: "
+            else:
+                label = f"- Edited before its last `git {git.settled_by}`: "
+            groups.setdefault(label, []).append(path)
+        return [Listing(label, short_paths(paths), under) for label, paths in groups.items()]
+
+    def live_file_lines(self, events: list[Event], live: WorkTree, under: Passage) -> list[Passage]:
+        edited = changed_files(events)
+        changes = live.uncommitted()
+        order = [*dict.fromkeys((*filter(changes.__contains__, edited), *changes))]
+        names = [
+            f"{live.shown(path)} ({changes[path]})" for path in order[: self.UNCOMMITTED_NAMED]
+        ]
+        lines: list[Passage] = [
+            Listing("- Uncommitted: ", names or ["nothing"], under, total=len(order))
+        ]
+        if others := [path for path in edited if path not in changes]:
+            lines.append(Listing("- Also edited in the session: ", short_paths(others), under))
+        return lines
+
+    def check_lines(self, turns: list[Turn], changed: int, under: Passage) -> list[Passage]:
+        events = events_of(turns)
+        last_edit = last_edit_in(events, changed)
+        lines: list[Passage] = []
+        for checks in telling_runs(events, last_edit):
+            turn = self.turn_of_event(turns, checks[0].order)
+            notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
+            if checks[0].order < last_edit:
+                if turn.number <= turns[-1].number - self.TURNS_TO_OUTDATE:
+                    continue
+                notes.append("files were edited since")
+            note = f" ({'; '.join(notes)})" if notes else ""
+            lines.append(Statement("- Last run of ", self.checks_words(checks) + note, under))
+        return lines[: self.CHECKS_SHOWN]
+
+    @staticmethod
+    def turn_of_event(turns: list[Turn], order: int) -> Turn:
+        for turn in turns:
+            order -= len(turn.events)
+            if order < 0:
+                break
+        return turn
+
+    @staticmethod
+    def checks_words(checks: list[Check]) -> str:
+        """Of one command line. Where it ran several, whose totals it printed is not known."""
+        if len(checks) == 1:
+            return checks[0].describe()
+        names = ", ".join(f"`{one_line(check.command, 70)}`" for check in checks)
+        return f"{names} {checks[-1].verdict()}"
+
+    def rule_lines(self, turns: list[Turn], under: Passage) -> list[Passage]:
+        """Each rule, with the user's last word on its subject, for the reader to judge."""
+        said = [Said(turn.number, text) for turn in turns for text in turn.user_texts()]
+        rules: dict[str, int] = {}
+        for index in self.both_ends_first(len(said) - len(turns[-1].user_texts())):
+            if len(rules) >= self.RULES_SHOWN:
+                break
+            if MAY_INSTRUCT.search(said[index].lowered):
+                for rule in rules_in(said[index].text):
+                    rules[rule] = max(index, rules.get(rule, 0))
+        lines: list[Passage] = []
+        for rule, index in sorted(rules.items(), key=lambda entry: entry[1]):
+            later = self.later_word_on(rule, said[index + 1 :][-self.HISTORY_TURNS :])
+            lines.append(Statement(f"- Turn {said[index].turn}: ", rule + later, under))
+        return lines
+
+    @staticmethod
+    def both_ends_first(count: int) -> Iterator[int]:
+        """The newest, the oldest, and so on inwards: ground rules come at a session's start."""
+        for step in range(count):
+            yield step // 2 if step % 2 else count - 1 - step // 2
+
+    def later_word_on(self, rule: str, later: list[Said]) -> str:
+        opening = self.RULES_REASON.split(rule, 1)[0]
+        subject = {term for term in specific_terms(opening) if term in opening.lower()}
+        for said in reversed(later if subject else []):
+            if sentence := said.sentence_on(subject):
+                is_restated = sentence.endswith(rule.removeprefix("… "))
+                return (
+                    ""
+                    if is_restated
+                    else f" (Later, in turn {said.turn}: {one_line(sentence, LONGEST_RULE)})"
+                )
+        return ""
+
+    @staticmethod
+    def whole_turn(turn: Turn, under: Passage) -> list[Passage]:
+        """For `--full`: its request, plans and last reply."""
+        task = CurrentTask([Turn()])
+        task.heading = under
+        task.add_lead_up(turn, bearing="")
+        return task.passages[2:]
 
 
 def numbered_turns(sessions: list[list[Turn]]) -> list[Turn]:
@@ -9063,10 +9137,7 @@ def personal_notes(sessions: list[list[Turn]]) -> list[Passage]:
 
 # --- The whole: an account as dated history -------------------------------------------------------
 
-TASKS_LISTED = 5
-NOTE_CHARACTERS = 1200
 ROOMY_BUDGET = 1500  # a smaller one has no room for other tasks, or for this program's path
-SHARED_WITH_TASK = 0.4  # of a first request's terms, for it to be about the same work
 GOES_ON = Regex(
     r"(?i)\b(?:continu\w*|go on|keep going|carry on|resume|proceed|pick up|left off|finish|handoff"
     r"|what(?:'s| is) (?:next|left)|remaining|the rest|next step|take over|catch me up"
@@ -9086,6 +9157,13 @@ def agent_title(card: Card) -> str:
 
 def continues(later: list[Turn], earlier: list[Turn]) -> bool:
     """Whether a session took up the work that it was handed. Format 1 may not say."""
+    SHARED_WITH_TASK = 0.4  # of a first request's terms, for it to be about the same work
+
+    def says_to_go_on(prompt: str, other_terms: set[str]) -> bool:
+        """As its first words, or as nearly all that it says: not "Fix the resume upload"."""
+        found = GOES_ON.search(prompt)
+        return bool(found and (len(other_terms) < 2 or " " not in prompt[: found.start()].strip()))
+
     opened = changed_files(events_of(later)) + files_read(later[0].events)
     shared = set(changed_files(events_of(earlier))).intersection(opened)
     if not all(map(EVERY_TASKS_FILE.search, shared)):
@@ -9109,12 +9187,6 @@ def continues(later: list[Turn], earlier: list[Turn]) -> bool:
     return any(turn.prompt for turn in later)
 
 
-def says_to_go_on(prompt: str, other_terms: set[str]) -> bool:
-    """As its first words, or as nearly all that it says: not "Fix the resume upload"."""
-    found = GOES_ON.search(prompt)
-    return bool(found and (len(other_terms) < 2 or " " not in prompt[: found.start()].strip()))
-
-
 def subject_of(turns: list[Turn]) -> Iterator[str]:
     for turn in turns[:1] + turns[1:][-10:]:
         yield turn.prompt[:LONGEST_TYPED_PROMPT]
@@ -9125,6 +9197,13 @@ def subject_of(turns: list[Turn]) -> Iterator[str]:
 
 def chain_of(store: Store, card: Card, recent: int | None = RECENT_EVENTS) -> list[list[Turn]]:
     """A session's turns, after those of the sessions whose work it continued, oldest first."""
+
+    def events_handed_over(store: Store, handoff: Event, recent: int | None) -> list[Event]:
+        events = read_events(store, handoff, recent)
+        return [
+            event for event in events if event["at"] <= handoff["at"] or event["kind"] == "note"
+        ]
+
     events = read_events(store, card, recent)
     sessions = [split_turns(events)]
     struck = struck_in(events)
@@ -9143,11 +9222,6 @@ def chain_of(store: Store, card: Card, recent: int | None = RECENT_EVENTS) -> li
         struck += struck_in(events)
         sessions.insert(0, earlier)
     return sessions
-
-
-def events_handed_over(store: Store, handoff: Event, recent: int | None) -> list[Event]:
-    events = read_events(store, handoff, recent)
-    return [event for event in events if event["at"] <= handoff["at"] or event["kind"] == "note"]
 
 
 def turns_since(turns: list[Turn], at: int) -> list[Turn]:
@@ -9177,13 +9251,17 @@ def account_lines(
 class Frame:
     """What stands around an account: how to read more, and the other tasks that are open."""
 
+    TASKS_LISTED = 5
+
     def __init__(self, program: str = "ai-memory", others: Sequence[Card] = ()) -> None:
         self.program = program
         self.others = others
 
     def task_lines(self, budget: Budget) -> list[str]:
         title = Passage(f"## Other open tasks here: `{self.program} handoff ID` fetches one")
-        lines = [Passage("- ", task_words(card), title) for card in self.others[:TASKS_LISTED]]
+        lines = [
+            Passage("- ", task_words(card), title) for card in self.others[: self.TASKS_LISTED]
+        ]
         grow_all(lines, budget)
         return "".join(passage.shown for passage in (title, *lines)).splitlines()
 
@@ -9220,6 +9298,7 @@ def is_unfinished(card: Card) -> bool:
 
 def write_note(turns: list[Turn], card: Card, frame: Frame, budget: Budget) -> str:
     """The newest task in a few lines, for a session that may well be about something else."""
+    NOTE_CHARACTERS = 1200
     heading = f"ai-memory: the last work here, by {agent_title(card)}, {format_time(card['seen'])}"
     room = Budget(min(budget.characters, NOTE_CHARACTERS), budget.size)
     more = frame.footer(card, budget.characters >= ROOMY_BUDGET)
@@ -9250,12 +9329,12 @@ def write_task_list(frame: Frame, budget: Budget) -> str:
     return fenced(heading, lines) if lines else ""
 
 
-def is_finished(sessions: list[list[Turn]]) -> bool:
-    return sessions[-1][-1].is_answered()
-
-
 def handoff_budget(chosen: int | None, sessions: list[list[Turn]]) -> Budget:
     """Unless the user chose a budget, an unfinished task may use all the room that a hook has."""
+
+    def is_finished(sessions: list[list[Turn]]) -> bool:
+        return sessions[-1][-1].is_answered()
+
     return Budget(chosen or (DEFAULT_BUDGET if is_finished(sessions) else HOOK_BYTES))
 
 
@@ -9314,9 +9393,6 @@ ABOUT_GOING_ON = (
 DANGLING_PRONOUN = Regex(r"(?i)\b(?:it|them)\b|\b(?:that|this|those)(?=\W*\Z| (?:again|now|and)\b)")
 NAMES_AN_OBJECT = Regex(r"(?i)\b(?:the|my|our) ")
 TASK_ID = Regex(r"\b[0-9a-f]{8}\b")
-TASKS_COMPARED = 24
-MOST_NAMING_TERMS = 8
-CLEAR_LEAD = 1.1  # by which the best match must beat the second
 
 
 def naming_terms(text: str) -> set[str]:
@@ -9372,6 +9448,9 @@ def match_score(store: Store, card: Card, wanted: list[bytes]) -> float:
 
 def best_match(store: Store, terms: set[str], cards: list[Card]) -> Card | None:
     """The one task that these terms are about. A term is the start of its word."""
+    TASKS_COMPARED = 24
+    MOST_NAMING_TERMS = 8
+    CLEAR_LEAD = 1.1  # by which the best match must beat the second
     by_title = sorted(cards, key=lambda card: -len(terms & terms_of(card.get("title", ""))))
     wanted = [utf8(term) for term in sorted(terms, key=len)[-MOST_NAMING_TERMS:]]
     scored = [(match_score(store, card, wanted), card) for card in by_title[:TASKS_COMPARED]]
@@ -9397,6 +9476,10 @@ def called_by_title(prompt: str, cards: list[Card]) -> Card | None:
 
 def task_meant(store: Store, prompt: str, cards: list[Card], likeliest: Card | None) -> Card | None:
     """`likeliest` is what a bare "continue" would mean."""
+
+    def is_called_by_id(card: Card, prompt: str) -> bool:
+        return any(word == handoff_id(card) for word in TASK_ID.findall(prompt))
+
     if APPROVED_PLAN.match(prompt):
         return None
     if named := [
@@ -9413,15 +9496,9 @@ def task_meant(store: Store, prompt: str, cards: list[Card], likeliest: Card | N
     return best_match(store, terms, cards) or (likeliest if is_vague else None)
 
 
-def is_called_by_id(card: Card, prompt: str) -> bool:
-    return any(word == handoff_id(card) for word in TASK_ID.findall(prompt))
-
-
 # --- Delivery: which task is shown to whom, and who takes it --------------------------------------
 
 A_FEW_HOURS = 6 * 60 * MINUTE
-GREETING = 6  # bytes. "hi" says nothing of the task
-TASKS_WATCHED = 12  # for a sign that a session has taken one up
 MEMORIES = "memories"  # their folder among a project's pages
 
 
@@ -9599,17 +9676,6 @@ class Offer:
         return ""
 
 
-def shares_window(one: Card, other: Card) -> bool:
-    windows = [(c["agent"], c.get("place"), *(c.get("process") or ())) for c in (one, other)]
-    return windows[0] == windows[1] and one["session"] != other["session"]
-
-
-def files_left_by(card: Card) -> list[str]:
-    """Two windows at work on one file are not on one task."""
-    is_at_work = card["status"] == "working" and is_running(card)
-    return [] if card.get("cleared") or is_at_work else card.get("files", [])
-
-
 def current_cards(
     store: Store, project: Checkout, ledger: Ledger, own: str = ""
 ) -> dict[str, Card]:
@@ -9622,6 +9688,9 @@ def current_cards(
 
 class Delivery:
     """Decides what one hook injects, and records what that consumes."""
+
+    GREETING = 6  # bytes. "hi" says nothing of the task
+    TASKS_WATCHED = 12  # for a sign that a session has taken one up
 
     def __init__(self, session: Session, project: Project, consumes: bool = True) -> None:
         self.session = session
@@ -9688,7 +9757,7 @@ class Delivery:
     def drop_cleared_work(self, fresh: dict[str, Card]) -> None:
         """Not every agent says why a session ended, but the next one says how it began."""
         cards = (self.offer(fresh).ledger.cards | fresh).values()
-        own = (card for card in cards if shares_window(card, self.card))
+        own = (card for card in cards if self.shares_window(card, self.card))
         last = max(own, key=lambda card: card["seen"], default=NO_CARD)
         if self.consumes and has_work(last) and not last.get("cleared"):
             with Session(self.store, last["session"].partition("+")[0], patience=0.25) as other:
@@ -9711,7 +9780,9 @@ class Delivery:
         state = self.session.state
         held = self.card.pop("holds", {})
         is_new = bool(state.get("undecided") or held)
-        state["undecided"] = is_new and bool(self.card.get("aside") or size_of(prompt) < GREETING)
+        state["undecided"] = is_new and bool(
+            self.card.get("aside") or size_of(prompt) < self.GREETING
+        )
         fresh = self.fresh_cards()
         offer = (
             self.offer(fresh) if fresh else Offer(self.store, self.project, self.known(), self.card)
@@ -9834,9 +9905,9 @@ class Delivery:
                 "project": card["project"],
                 "worked": self.known().worked(card),
                 "lineage": card.get("lineage", []),
-                "files": files_left_by(card) if card["worked"] > moved_at else [],
+                "files": self.files_left_by(card) if card["worked"] > moved_at else [],
             }
-            for card in cards[:TASKS_WATCHED]
+            for card in cards[: self.TASKS_WATCHED]
         ]
         if offered:
             self.session.state["offered"] = offered
@@ -9894,25 +9965,24 @@ class Delivery:
         self.session.wants_maintain |= any(map(os.path.isdir, lacking))  # as in a copied store
         return known
 
+    @staticmethod
+    def shares_window(one: Card, other: Card) -> bool:
+        windows = [(c["agent"], c.get("place"), *(c.get("process") or ())) for c in (one, other)]
+        return windows[0] == windows[1] and one["session"] != other["session"]
+
+    @staticmethod
+    def files_left_by(card: Card) -> list[str]:
+        """Two windows at work on one file are not on one task."""
+        is_at_work = card["status"] == "working" and is_running(card)
+        return [] if card.get("cleared") or is_at_work else card.get("files", [])
+
 
 # --- Recall: the memories that a session start or a prompt is given -------------------------------
 
-BRIEF_HEADING = "ai-memory: what is remembered for this project"
 RULES_BYTES = 5000  # for all of a project's rules, which always arrive whole
 RULE_LINE_BYTES = 45  # that a rule takes beside its text, for a note on it
-PINNED_SHARE = 4  # a handoff leaves pinned pages up to a quarter of the room
-QUIET_BRIEF = 1100  # characters. Facts are listed only while the brief stays within them
 MEMORY_EXCERPT = 600
-FACT_EXCERPT = 160
 MOST_RECALLED = 5
-RECALLED_BYTES = 60_000  # for a whole session
-INDEXED_MEMORIES = 40
-OLD_AFTER = 90 * DAY
-RELEVANT = 0.28
-SHORT_PROMPT_WEIGHT = 4
-SENTENCE_WEIGHT = 12
-CHANCE_OF_SHARING = 0.012  # for a pair of words: a paragraph shares a few with most prompts
-SUBJECT_WEIGHT = 1.7  # enough by itself in a short prompt
 # How much a match on a term tells.
 NAME_WEIGHT = 1.5
 WORD_WEIGHT = 1.0
@@ -9957,6 +10027,9 @@ class RecallIndex:
     from each term to the lines that have it, negative where it is what that memory is about.
     """
 
+    INDEXED_MEMORIES = 40
+    SUBJECT_WEIGHT = 1.7  # enough by itself in a short prompt
+
     def __init__(self, store: Store, project: str) -> None:
         self.store = store
         self.project = project
@@ -9974,7 +10047,7 @@ class RecallIndex:
         """All that stand, and the best of the rest."""
         for line in range(1, min(self.count, RULES_BYTES // RULE_LINE_BYTES) + 1):
             yield (memory := self.memory(line))
-            if line > INDEXED_MEMORIES and not memory["stands"]:
+            if line > self.INDEXED_MEMORIES and not memory["stands"]:
                 return
 
     def matches(self, topics: dict[str, float]) -> list[tuple[float, Json]]:
@@ -9987,7 +10060,7 @@ class RecallIndex:
             frequency, *lines = as_dict(bucket).get(term, (0,))
             rarity = 1 / (1 + (frequency - 1) / (15 + self.count / 100))
             for line in lines:
-                worth = SUBJECT_WEIGHT if line < 0 else weight
+                worth = self.SUBJECT_WEIGHT if line < 0 else weight
                 shared[abs(line)] = shared.get(abs(line), 0) + worth * rarity
         best = sorted(shared, key=lambda line: (-shared[line], line))[: 4 * MOST_RECALLED]
         return [(shared[line], self.memory(line)) for line in best]
@@ -9999,40 +10072,19 @@ class RecallIndex:
         return self.is_outdated or (os.path.isdir(folder) and os.path.getmtime(folder) > written)
 
 
-def relevance(shared: float, prompt: float, memory: float) -> float:
-    """From the weight of what they share, and of each. One shared word is seldom enough."""
-    beyond_a_sentence = min(max(memory - SENTENCE_WEIGHT, 0), 2 * SENTENCE_WEIGHT)
-    asked = min(max(prompt, SHORT_PROMPT_WEIGHT), 2 * SENTENCE_WEIGHT)
-    by_chance = 0.35 + CHANCE_OF_SHARING * asked * beyond_a_sentence
-    size = max(prompt, 1.5) * min(max(memory, 2), SENTENCE_WEIGHT)
-    return float((shared - by_chance) / size**0.4)
-
-
-def instructions_read_by(agent: Agent, root: str) -> str:
-    """What its own files tell it already, in the form that `plain_words` gives."""
-    paths = (native_path(os.path.join(root, name)) for name in agent.instruction_files)
-    text = b"\n".join(read_file(path) for path in paths if os.path.isfile(path))
-    if b"@AGENTS.md" in text:
-        text += read_file(native_path(os.path.join(root, "AGENTS.md")))
-    return plain_words(text.decode("utf-8", "replace"))
-
-
-def plain_words(text: str) -> str:
-    return " ".join(text.lower().replace("*", "").split())
-
-
-def is_said_in(instructions: str, text: str) -> bool:
-    """As a statement of its own: "use npm" isn't said by "don't use npm"."""
-    words = plain_words(text).rstrip(".!。")
-    if command := LEARNED_COMMAND.match(text):
-        return plain_words(command[2]) in instructions
-    before, found, after = f". {instructions} ".partition(words)
-    is_whole = after[:1] in ".!。" or after[:2] in (" -", " #", " <", " ")
-    return bool(found) and is_whole and before.rstrip()[-1:] in ".!?:-。"
-
-
 class Recall:
     """Adds memories to what a hook prints. None is consumed, and none is told twice."""
+
+    BRIEF_HEADING = "ai-memory: what is remembered for this project"
+    PINNED_SHARE = 4  # a handoff leaves pinned pages up to a quarter of the room
+    QUIET_BRIEF = 1100  # characters. Facts are listed only while the brief stays within them
+    FACT_EXCERPT = 160
+    RECALLED_BYTES = 60_000  # for a whole session
+    OLD_AFTER = 90 * DAY
+    RELEVANT = 0.28
+    SHORT_PROMPT_WEIGHT = 4
+    SENTENCE_WEIGHT = 12
+    CHANCE_OF_SHARING = 0.012  # for a pair of words: a paragraph shares a few with most prompts
 
     def __init__(self, delivery: Delivery, projects: list[str]) -> None:
         self.delivery = delivery
@@ -10062,7 +10114,7 @@ class Recall:
         standing = [memory for memory in self.best() if memory["stands"]]
         room = Budget(RULES_BYTES, RULES_BYTES)
         rules = self.fitting([*filter(is_users_rule, standing)], room, UNLIMITED)
-        share = Budget(whole.characters // PINNED_SHARE, whole.size // PINNED_SHARE)
+        share = Budget(whole.characters // self.PINNED_SHARE, whole.size // self.PINNED_SHARE)
         share.size = min(share.size, room.size)
         pinned = [memory for memory in standing if not is_users_rule(memory)]
         return rules, self.fitting(pinned, share, MEMORY_EXCERPT)
@@ -10077,7 +10129,9 @@ class Recall:
         rules, pinned = self.standing_lines(whole)
         if not rules and not pinned:
             return Budget(0, 0)
-        text = self.blocks(BRIEF_HEADING, rules, ["## Pinned", *pinned.values(), self.more(99999)])
+        text = self.blocks(
+            self.BRIEF_HEADING, rules, ["## Pinned", *pinned.values(), self.more(99999)]
+        )
         return Budget(len(text) + 3, printed_size(text) + 6)
 
     def more(self, count: int) -> str:
@@ -10092,17 +10146,19 @@ class Recall:
         self.tell_of_rules_left_out(rules)
         lines = ["## Pinned", *pinned.values()] if pinned else []
         budget.spend(printed)
-        budget.characters = min(budget.characters, QUIET_BRIEF)
+        budget.characters = min(budget.characters, self.QUIET_BRIEF)
         budget.spend(as_rules(rules.values()) + "\n\n" if rules else "")
-        budget.spend(fenced(BRIEF_HEADING, [*lines, "## Also remembered", self.more(99999), "\n"]))
+        budget.spend(
+            fenced(self.BRIEF_HEADING, [*lines, "## Also remembered", self.more(99999), "\n"])
+        )
         others = [memory for memory in self.best() if not (memory["stands"] or only_rules)]
-        if facts := self.fitting(others, budget, FACT_EXCERPT):
+        if facts := self.fitting(others, budget, self.FACT_EXCERPT):
             lines += ["## Also remembered", *facts.values()]
         known = sum(index.count for index in self.recall_indexes)
         left_out = known - len(rules) - len(pinned) - len(facts) - len(self.needless)
         if left_out and (lines or rules):
             lines.append(self.more(left_out))
-        return self.blocks(BRIEF_HEADING, rules, lines)
+        return self.blocks(self.BRIEF_HEADING, rules, lines)
 
     def tell_of_rules_left_out(self, told: dict[str, str]) -> None:
         """Pages that were written by hand, or that came from two machines, can pass the limit."""
@@ -10121,7 +10177,7 @@ class Recall:
             (score * memory["rank"] ** 0.1, memory)
             for recall_index in self.recall_indexes
             for shared, memory in recall_index.matches(topics)
-            if (score := relevance(shared, weight, memory["weight"])) >= RELEVANT
+            if (score := self.relevance(shared, weight, memory["weight"])) >= self.RELEVANT
         ]
         scored.sort(key=lambda entry: -entry[0])
         return [memory for score, memory in scored if score > 0.6 * scored[0][0]]
@@ -10130,9 +10186,9 @@ class Recall:
         fresh = [m for m in self.relevant_to(prompt) if m["id"] not in self.told][:MOST_RECALLED]
         heading = "ai-memory: remembered, and perhaps relevant"
         state = self.session.state
-        budget = Budget(RECALLED_BYTES)
+        budget = Budget(self.RECALLED_BYTES)
         budget.spend(printed + "\n\n")
-        budget.size = min(budget.size, RECALLED_BYTES - state.get("told_bytes", 0))
+        budget.size = min(budget.size, self.RECALLED_BYTES - state.get("told_bytes", 0))
         budget.spend(f"{as_rules([])}\n\n{fenced(heading, [])}")
         if not (lines := self.fitting(fresh, budget, MEMORY_EXCERPT)):
             return ""
@@ -10164,19 +10220,19 @@ class Recall:
         """A rule may well name a file that must not exist. Any other memory is then outdated."""
         text = self.current_text(memory)
         root = self.delivery.project.root
-        gone = [file for file in memory["files"] if file in text and is_gone(root, file)]
+        gone = [file for file in memory["files"] if file in text and self.is_gone(root, file)]
         if not text or (gone and not memory["stands"]) or self.is_known_to_agent(text):
             self.needless.add(memory["id"])
             return ""
-        notes = [*cautions_on(memory), *(f"{file} no longer exists" for file in gone)]
+        notes = [*self.cautions_on(memory), *(f"{file} no longer exists" for file in gone)]
         line = f"- {one_line(text, UNLIMITED if is_users_rule(memory) else length)}"
         return as_inert(f"{line} ({'; '.join(notes)})" if notes else line)
 
     def is_known_to_agent(self, text: str) -> bool:
         if self.instructions is None:
             agent = agent_named(self.session.card["agent"])
-            self.instructions = instructions_read_by(agent, self.delivery.project.root)
-        return bool(self.instructions) and is_said_in(self.instructions, text)
+            self.instructions = self.instructions_read_by(agent, self.delivery.project.root)
+        return bool(self.instructions) and self.is_said_in(self.instructions, text)
 
     def current_text(self, memory: Json) -> str:
         """The page has the last word: it may have been edited or removed a moment ago."""
@@ -10189,25 +10245,53 @@ class Recall:
         text = read_file(page).decode("utf-8", "replace").strip("\ufeff \r\n")
         return scrub(text.partition("\n---")[2] if text.startswith("---") else text, 16000).strip()
 
+    def relevance(self, shared: float, prompt: float, memory: float) -> float:
+        """From the weight of what they share, and of each. One shared word is seldom enough."""
+        beyond_a_sentence = min(max(memory - self.SENTENCE_WEIGHT, 0), 2 * self.SENTENCE_WEIGHT)
+        asked = min(max(prompt, self.SHORT_PROMPT_WEIGHT), 2 * self.SENTENCE_WEIGHT)
+        by_chance = 0.35 + self.CHANCE_OF_SHARING * asked * beyond_a_sentence
+        size = max(prompt, 1.5) * min(max(memory, 2), self.SENTENCE_WEIGHT)
+        return float((shared - by_chance) / size**0.4)
+
+    def instructions_read_by(self, agent: Agent, root: str) -> str:
+        """What its own files tell it already, in the form that `plain_words` gives."""
+        paths = (native_path(os.path.join(root, name)) for name in agent.instruction_files)
+        text = b"\n".join(read_file(path) for path in paths if os.path.isfile(path))
+        if b"@AGENTS.md" in text:
+            text += read_file(native_path(os.path.join(root, "AGENTS.md")))
+        return self.plain_words(text.decode("utf-8", "replace"))
+
+    @staticmethod
+    def plain_words(text: str) -> str:
+        return " ".join(text.lower().replace("*", "").split())
+
+    def is_said_in(self, instructions: str, text: str) -> bool:
+        """As a statement of its own: "use npm" isn't said by "don't use npm"."""
+        words = self.plain_words(text).rstrip(".!。")
+        if command := LEARNED_COMMAND.match(text):
+            return self.plain_words(command[2]) in instructions
+        before, found, after = f". {instructions} ".partition(words)
+        is_whole = after[:1] in ".!。" or after[:2] in (" -", " #", " <", " ")
+        return bool(found) and is_whole and before.rstrip()[-1:] in ".!?:-。"
+
+    def cautions_on(self, memory: Json) -> Iterator[str]:
+        """A rule holds until the user drops it, so its age says nothing."""
+        if not is_users_rule(memory):
+            age = max(0, now_ms() - memory["at"])
+            yield {0: "today", 1: "1 day old"}.get(age // DAY, f"{age // DAY} days old")
+            if age > self.OLD_AFTER:
+                yield "may be out of date"
+        if caution := memory.get("caution"):
+            yield caution
+
+    @staticmethod
+    def is_gone(root: str, file: str) -> bool:
+        return os.path.isdir(root) and not os.path.lexists(native_path(os.path.join(root, file)))
+
 
 def is_users_rule(memory: Json) -> bool:
     """An earlier release's index doesn't say so, as its rules have yet to be vetted."""
     return bool(memory.get("is_users"))
-
-
-def cautions_on(memory: Json) -> Iterator[str]:
-    """A rule holds until the user drops it, so its age says nothing."""
-    if not is_users_rule(memory):
-        age = max(0, now_ms() - memory["at"])
-        yield {0: "today", 1: "1 day old"}.get(age // DAY, f"{age // DAY} days old")
-        if age > OLD_AFTER:
-            yield "may be out of date"
-    if caution := memory.get("caution"):
-        yield caution
-
-
-def is_gone(root: str, file: str) -> bool:
-    return os.path.isdir(root) and not os.path.lexists(native_path(os.path.join(root, file)))
 
 
 # --- Answering a start or a prompt ----------------------------------------------------------------
@@ -10271,11 +10355,6 @@ def run_hook_if_called_as_one(argv: list[str]) -> None:
 
 # --- Handing a command over to the unpacked runtime -----------------------------------------------
 
-# These work on the downloaded file itself, or live long enough not to care.
-NEVER_HANDED_OVER = (
-    "init install-hooks install-mcp uninstall doctor bench run continue serve status"
-)
-
 
 def current_launcher(store: Store) -> str:
     """The store's runtime, if it is this very build and whole."""
@@ -10290,14 +10369,14 @@ def current_launcher(store: Store) -> str:
     return ""
 
 
-def as_windows_argument(word: str) -> str:
-    """Backslashes count double before a quotation mark."""
-    parts = (part + part[len(part.rstrip("\\")) :] for part in word.split('"'))
-    return '"' + '\\"'.join(parts) + '"'
-
-
 def wait_on_windows(argv: list[str]) -> int:
     """Without `subprocess`, which is still packed. `spawnve` crashes in Microsoft's C runtime."""
+
+    def as_windows_argument(word: str) -> str:
+        """Backslashes count double before a quotation mark."""
+        parts = (part + part[len(part.rstrip("\\")) :] for part in word.split('"'))
+        return '"' + '\\"'.join(parts) + '"'
+
     for name in [name for name in os.environ if name.startswith("_PYI_")]:
         del os.environ[name]
     try:
@@ -10308,6 +10387,10 @@ def wait_on_windows(argv: list[str]) -> int:
 
 def hand_over_to_runtime(argv: list[str]) -> None:
     """The single file would unpack its libraries again, which macOS then scans for seconds."""
+    # These work on the downloaded file itself, or live long enough not to care.
+    NEVER_HANDED_OVER = (
+        "init install-hooks install-mcp uninstall doctor bench run continue serve status"
+    )
     flags, words = read_flags(argv)
     if not is_single_file() or not words or words[0] in NEVER_HANDED_OVER.split():
         return
@@ -10487,9 +10570,6 @@ def plain_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-CELL_CHARACTERS = 200
-
-
 def as_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -10505,6 +10585,7 @@ def print_entries(entries: Sequence[object], as_json: bool, if_none: str, *colum
 
 def entry_table(entries: Sequence[object], *columns: str) -> str:
     """With these of their fields, or else with all."""
+    CELL_CHARACTERS = 200
     records = msgspec.to_builtins(entries)
     table = []
     for name in columns or records[0] if records else ():
@@ -10757,7 +10838,7 @@ class Runtime:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.home = store if can_hold_programs(store.folder) else Store(default_data_folder())
+        self.home = store if self.can_hold_programs(store.folder) else Store(default_data_folder())
         self.folder = Path(self.home.path("runtime", platform_name()))
         self.launcher = self.folder / LAUNCHER
 
@@ -10786,7 +10867,7 @@ class Runtime:
 
     def is_newer(self) -> bool:
         version = self.installed().get("version", "0")
-        return version_key(version) > version_key(__version__) and self.launcher.exists()
+        return self.version_key(version) > self.version_key(__version__) and self.launcher.exists()
 
     def is_current(self) -> bool:
         if not FROZEN or self.is_newer():
@@ -10802,7 +10883,7 @@ class Runtime:
         with exclusively(self.home, "runtime"):
             previous = self.installed().get("build")
             library = self.folder / build_name()
-            names = copy_bundle(library)
+            names = self.copy_bundle(library)
             self.replace_launcher((library / "launcher").read_bytes())
             build = {"v": FORMAT, "version": __version__, "build": library.name, "files": names}
             replace_file(str(self.folder / "build.json"), json_line(build))
@@ -10829,29 +10910,29 @@ class Runtime:
                 with contextlib.suppress(PermissionError):
                     path.unlink()
 
+    @staticmethod
+    def copy_bundle(folder: Path) -> list[str]:
+        """Make a folder hold this program's unpacked files, and return their names."""
+        files = [p for p in sorted(Path(BUNDLE).rglob("*")) if p.is_file() and p.name != IN_USE]
+        names = [file.relative_to(BUNDLE).as_posix() for file in files]
+        for name, file in zip(names, files, strict=True):
+            if read_file(str(folder / name)) != (data := file.read_bytes()):
+                replace_file(str(folder / name), data, 0o700, durable=True)
+        return names
+
+    @staticmethod
+    def can_hold_programs(folder: str) -> bool:
+        """Windows starts nothing past 260 characters, our files add 80, and a share is too slow."""
+        plain = plain_path(folder)
+        return not WINDOWS or (len(plain) <= 170 and not plain.startswith("\\\\"))
+
+    @staticmethod
+    def version_key(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)]
+
 
 def link_on_path() -> Path:
     return Path(os.path.expanduser("~"), ".local", "bin", LAUNCHER)
-
-
-def copy_bundle(folder: Path) -> list[str]:
-    """Make a folder hold this program's unpacked files, and return their names."""
-    files = [p for p in sorted(Path(BUNDLE).rglob("*")) if p.is_file() and p.name != IN_USE]
-    names = [file.relative_to(BUNDLE).as_posix() for file in files]
-    for name, file in zip(names, files, strict=True):
-        if read_file(str(folder / name)) != (data := file.read_bytes()):
-            replace_file(str(folder / name), data, 0o700, durable=True)
-    return names
-
-
-def can_hold_programs(folder: str) -> bool:
-    """Windows starts nothing past 260 characters, our files add 80, and a share is too slow."""
-    plain = plain_path(folder)
-    return not WINDOWS or (len(plain) <= 170 and not plain.startswith("\\\\"))
-
-
-def version_key(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)]
 
 
 def build_name() -> str:
@@ -10871,13 +10952,6 @@ def is_on_path(runtime: Runtime) -> bool:
 
 MCP_NAME = "ai-memory"
 SETTINGS_FILE_BYTES = 64 * 1024 * 1024
-
-
-def without_duplicate_keys(pairs: list[tuple[str, Any]]) -> Json:
-    if len(merged := dict(pairs)) < len(pairs):
-        [(twice, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {twice!r} occurs twice, and one would be lost")
-    return merged
 
 
 class Foreign(AiMemoryError):
@@ -10919,7 +10993,7 @@ class SettingsFile:
     def parse(self) -> Json:
         text = self.plain_text()
         text = text if text.strip() else "{}"
-        settings = json.loads(text, object_pairs_hook=without_duplicate_keys)
+        settings = json.loads(text, object_pairs_hook=self.without_duplicate_keys)
         if not isinstance(settings, dict) or not isinstance(settings.get("hooks", {}), dict):
             raise ValueError('the file and its "hooks" must each be a JSON object')
         return settings
@@ -10965,10 +11039,16 @@ class SettingsFile:
         replace_file(native_path(str(backup)), self.original, durable=True)
         return backup
 
+    @staticmethod
+    def without_duplicate_keys(pairs: list[tuple[str, Any]]) -> Json:
+        if len(merged := dict(pairs)) < len(pairs):
+            [(twice, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"the key {twice!r} occurs twice, and one would be lost")
+        return merged
+
 
 # A table, without the comments after it: they are about what follows.
 TOML_TABLE = r"(?m)(?:^\r?\n)?^{}.*\n?(?:(?:\s|#.*)*+[^\[].*\n?)*"
-OUR_TOML_TABLE = lazy_pattern(TOML_TABLE.format(rf'\[mcp_servers\."?{MCP_NAME}"?[].]'))
 
 
 def followed_by(text: str, addition: str, newline: str = "\n") -> str:
@@ -10995,6 +11075,8 @@ def copy_changes(table: Json, before: Json, after: Json) -> None:
 class TomlFile(SettingsFile):
     """tomlkit misplaces tables and comments in some layouts, and a text edit fails in others."""
 
+    OUR_TOML_TABLE = lazy_pattern(TOML_TABLE.format(rf'\[mcp_servers\."?{MCP_NAME}"?[].]'))
+
     language = "TOML"
     layout = "each server a [mcp_servers.NAME]"
 
@@ -11002,7 +11084,7 @@ class TomlFile(SettingsFile):
         return tomllib.loads(self.text)
 
     def edited_as_text(self) -> str:
-        rest = OUR_TOML_TABLE.sub("", self.text)
+        rest = self.OUR_TOML_TABLE.sub("", self.text)
         entry = as_dict(self.settings.get("mcp_servers")).get(MCP_NAME)
         return with_tables(rest, {"mcp_servers": {MCP_NAME: entry}}) if entry else rest
 
@@ -11179,12 +11261,6 @@ def is_ours(handler: object) -> bool:
     return is_hook and not rust_server(handler)
 
 
-def without_title(group: Json) -> Json:
-    """As the first release installed it for Codex."""
-    handler = {key: value for key, value in group["hooks"][0].items() if key != "statusMessage"}
-    return group | {"hooks": [handler]}
-
-
 class HookFile(SettingsFile):
     def handlers(self) -> Iterator[tuple[str, int, int, Json]]:
         """Each handler, with its event and its place there."""
@@ -11232,10 +11308,18 @@ class HookFile(SettingsFile):
             if not isinstance(groups, list):
                 raise AiMemoryError(f"cannot edit {self.path}: hooks.{event} must be a list")
             number = self.place_for(event, groups)
-            if groups[number : number + 1] != [without_title(group)]:  # or it would lose its trust
+            if groups[number : number + 1] != [
+                self.without_title(group)
+            ]:  # or it would lose its trust
                 groups[number : number + 1] = [group]
             kept.append(groups[number]["hooks"][0])
         self.remove(lambda handler: is_ai_memory(handler) and not any(handler is k for k in kept))
+
+    @staticmethod
+    def without_title(group: Json) -> Json:
+        """As the first release installed it for Codex."""
+        handler = {key: value for key, value in group["hooks"][0].items() if key != "statusMessage"}
+        return group | {"hooks": [handler]}
 
 
 class FlatHookFile(HookFile):
@@ -12160,6 +12244,12 @@ def add_to_path(runtime: Runtime) -> None:
 
 
 def remove_from_path(runtime: Runtime, apply: bool) -> None:
+    def remove_from_profiles(apply: bool) -> None:
+        start = ShellProfile.mark.format("start").encode()
+        for path in sorted(set(shell_profiles().values())):  # the user may have changed shells
+            if os.access(path, os.R_OK) and start in read_file(str(path)):
+                edit_settings({"PATH": functools.partial(profile_with, path, "")}, apply)
+
     if WINDOWS:
         if apply and edit_windows_path(plain_path(str(runtime.folder)), is_wanted=False):
             print(f"PATH: removed {plain_path(str(runtime.folder))}")
@@ -12172,13 +12262,6 @@ def remove_from_path(runtime: Runtime, apply: bool) -> None:
     elif os.path.lexists(link) or runtime.store.is_portable:
         return  # the profiles serve another store's link
     remove_from_profiles(apply)
-
-
-def remove_from_profiles(apply: bool) -> None:
-    start = ShellProfile.mark.format("start").encode()
-    for path in sorted(set(shell_profiles().values())):  # the user may have changed shells
-        if os.access(path, os.R_OK) and start in read_file(str(path)):
-            edit_settings({"PATH": functools.partial(profile_with, path, "")}, apply)
 
 
 def batch_command(words: list[str]) -> str:
@@ -12256,9 +12339,6 @@ def wait_for(words: list[str], variables: dict[str, str]) -> int:
 # --- Scopes: the project that a command, a request or a tool call is about ------------------------
 
 
-READ_AT_ONCE = 64 * 1024
-
-
 def project_ids(store: Store) -> list[str]:
     names = {
         name
@@ -12276,6 +12356,7 @@ def read_log(
 
     `without` is a kind to leave out, and `having` a text that a line must have.
     """
+    READ_AT_ONCE = 64 * 1024
     needle = utf8(having)
     unwanted = utf8(f'{{"kind":"{without}"')
     for writer in writers_of(store, project):
@@ -12343,6 +12424,12 @@ def local_checkout(store: Store, checkout: Checkout) -> Checkout:
 
 def known_projects(store: Store) -> list[Checkout]:
     """Every project under its present id, at the checkout that was used last."""
+
+    def without_page_folders(known: list[Checkout]) -> list[Checkout]:
+        """pages/shop belongs to the project "shop"."""
+        names = {project.name.casefold() for project in known if project.name != project.id}
+        return [project for project in known if project.id.casefold() not in names]
+
     ledgers = {project: Ledger(store, project) for project in project_ids(store)}
     registry = Registry(store)
     known = []
@@ -12353,12 +12440,6 @@ def known_projects(store: Store) -> list[Checkout]:
             name = registry.name_of(project) or recorded_name(ledger)
             known.append(Checkout(project, name, newest.get("place", ""), newest.get("branch", "")))
     return without_page_folders(known)
-
-
-def without_page_folders(known: list[Checkout]) -> list[Checkout]:
-    """pages/shop belongs to the project "shop"."""
-    names = {project.name.casefold() for project in known if project.name != project.id}
-    return [project for project in known if project.id.casefold() not in names]
 
 
 def has_new_id(old: Ledger, new: Ledger | None) -> bool:
@@ -12441,13 +12522,6 @@ def projects_called(store: Store, name: str, known: list[Checkout]) -> list[Chec
     )
 
 
-def no_such_project(name: str, known: list[Checkout]) -> AiMemoryError:
-    choices = ", ".join(project.name for project in known[:20]) or "none yet"
-    if name:
-        return NotFound(f"no project is called {name!r}; there are: {choices}")
-    return AiMemoryError(f"name a project, or give its folder; there are: {choices}")
-
-
 def find_scope(store: Store, name: str = "", cwd: str = "", create: bool = False) -> Scope:
     """The project called `name`, else the one at `cwd`. Never whichever was active last."""
     here = Project(store, checked_folder(cwd)) if cwd else None
@@ -12457,6 +12531,12 @@ def find_scope(store: Store, name: str = "", cwd: str = "", create: bool = False
 
 
 def checkout_called(store: Store, name: str, create: bool) -> Checkout:
+    def no_such_project(name: str, known: list[Checkout]) -> AiMemoryError:
+        choices = ", ".join(project.name for project in known[:20]) or "none yet"
+        if name:
+            return NotFound(f"no project is called {name!r}; there are: {choices}")
+        return AiMemoryError(f"name a project, or give its folder; there are: {choices}")
+
     if name == GLOBAL:
         return Checkout(GLOBAL, GLOBAL)
     known = known_projects(store)
@@ -12520,7 +12600,6 @@ def close_handoff(offer: Offer, card: Card, why: str, by: str = "") -> None:
 
 PAGE_BYTES = 1024 * 1024
 FRONT_MATTER_CHARACTERS = 16 * 1024
-NAME_BYTES = 200
 ARCHIVE = ".archive"
 Tier = typing.Literal["working", "episodic", "semantic", "procedural"]
 
@@ -12549,6 +12628,7 @@ UNPORTABLE = lazy_pattern(
 
 def page_name(given: str) -> str:
     """A page's name in its project: folders and a file, with forward slashes."""
+    NAME_BYTES = 200
     parts = given.split("/")
     if "\\" in given or is_windows_path(given) or {"", ".", ".."} & {*parts}:
         raise AiMemoryError(f"{given!r} is no page name; use a relative one, such as notes/auth.md")
@@ -12564,12 +12644,12 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).upper().casefold()
 
 
-def escaped(text: str) -> str:
-    return "".join(f"%{byte:02X}" for byte in utf8(text))
-
-
 def entry_for(folder: Path, name: str) -> Path:
     """The file or folder for one part of a page's name, which no other name shares anywhere."""
+
+    def escaped(text: str) -> str:
+        return "".join(f"%{byte:02X}" for byte in utf8(text))
+
     entries = list_folder(str(folder))
     existing = [entry for entry in entries if entry[0] != "." and unquote(entry) == name]
     if existing:
@@ -12698,12 +12778,6 @@ def split_front_matter(text: str) -> tuple[Json, str]:
     return fields, text[found.end() :].lstrip("\n")
 
 
-def front_matter_of(text: str) -> str:
-    """As it was typed, without its two lines of dashes."""
-    found = FRONT_MATTER.match(plain_newlines(text)[:FRONT_MATTER_CHARACTERS])
-    return found[1] if found and split_front_matter(text)[1] != plain_newlines(text) else ""
-
-
 def with_front_matter(fields: Json, body: str, matter: str = "") -> str:
     """A page. In `matter`, its front matter so far, only these fields change. An empty one goes."""
     from ruamel.yaml.error import YAMLError
@@ -12780,6 +12854,11 @@ def load_page(project: str, name: str, file: str) -> Page:
 
 
 def page_from(project: str, name: str, data: bytes, changed: float) -> Page:
+    def tags_in(fields: Json) -> list[str]:
+        tags = fields.get("tags", [])
+        tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
+        return [scrub(tag.removeprefix("#"), 200) for tag in tags if isinstance(tag, str)]
+
     text = page_text(data)
     try:
         fields, body = split_front_matter(text)
@@ -12812,12 +12891,6 @@ def unread_part(data: bytes, text: str, fields: Json) -> str:
     if fields.get("expires_at") and not utc_time(first_text(fields, "expires_at")):
         return "its expires_at is no date; write it as 2027-01-31"
     return ""
-
-
-def tags_in(fields: Json) -> list[str]:
-    tags = fields.get("tags", [])
-    tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
-    return [scrub(tag.removeprefix("#"), 200) for tag in tags if isinstance(tag, str)]
 
 
 def title_of(fields: Json, body: str, name: str) -> str:
@@ -12916,6 +12989,12 @@ def name_project(scope: Scope) -> None:
 
 def new_page(name: str, text: str, fields: Json) -> str:
     """A person's or an agent's text, with these fields in its front matter."""
+
+    def front_matter_of(text: str) -> str:
+        """As it was typed, without its two lines of dashes."""
+        found = FRONT_MATTER.match(plain_newlines(text)[:FRONT_MATTER_CHARACTERS])
+        return found[1] if found and split_front_matter(text)[1] != plain_newlines(text) else ""
+
     if not text.strip() or len(utf8(text)) > PAGE_BYTES - FRONT_MATTER_CHARACTERS:
         raise AiMemoryError(f"a page needs some text, and less than {PAGE_BYTES >> 20} MiB of it")
     try:
@@ -12980,7 +13059,6 @@ def pages_since_purge(store: Store, project: str) -> set[str]:
 
 # --- Session pages: a summary and the conversation, kept current until a person edits them ---
 
-PAGE_SUMMARY_CHARACTERS = 5000
 CONVERSATION_HEADING = "## Conversation"
 TURN_HEADING = "### Turn "
 TELLING_TERMS = 4  # a request with fewer, such as "address the PR comment", could be any session's
@@ -12989,7 +13067,6 @@ COURTESY = lazy_pattern(
     r"(?i)\A(?:(?:ok(?:ay)?|so|now|and|also|hey|hi|yes|yeah|please|let'?s)[,!]? "
     r"|(?:can|could|would|will) (?:you|we) )+"
 )
-SPEAKERS = {"prompt": "User", "reply": "Agent", "written": "Agent", "report": "Subagent"}
 HANDED_OVER = lazy_pattern(r"(?m)Handed(?<=^Handed) over from \[\[.*\n")  # another session's words
 MARKUP = lazy_pattern(f"(?s)({CODE})" + r"|(<|!(?=\[)|\[(?=\[)|(?<=\])\((?!https?:))")
 
@@ -13023,12 +13100,6 @@ def as_literal(text: str) -> str:
     return MARKUP.sub(lambda found: found[1] or "\\" + found[2], text)
 
 
-def tells_of_failure(command: Event) -> bool:
-    """Behind a pipe, only its output does."""
-    output = command.get("output", "")
-    return bool(output and (command.get("ok") is False or FAILURE_LINE.search(output)))
-
-
 def conversation(turns: list[Turn]) -> Iterator[str]:
     """Each speaker's words in order, under their name."""
     for number, turn in enumerate(turns, 1):
@@ -13040,6 +13111,13 @@ def conversation(turns: list[Turn]) -> Iterator[str]:
 
 
 def words_in(turn: Turn) -> Iterator[tuple[str, str]]:
+    SPEAKERS = {"prompt": "User", "reply": "Agent", "written": "Agent", "report": "Subagent"}
+
+    def tells_of_failure(command: Event) -> bool:
+        """Behind a pipe, only its output does."""
+        output = command.get("output", "")
+        return bool(output and (command.get("ok") is False or FAILURE_LINE.search(output)))
+
     if turn.prompt:
         yield "Approved plan" if turn.is_plan else "Message" if turn.source else "User", turn.prompt
     for event in turn.events:
@@ -13075,6 +13153,12 @@ def as_request(sentence: str) -> str:
 
 def request_title(turns: list[Turn]) -> str:
     """The first request that says something, with the file most changed if it says little."""
+
+    def with_main_files(title: str, turns: list[Turn]) -> str:
+        edits = collections.Counter(path for turn in turns for path in changed_files(turn.events))
+        files = [posixpath.basename(path) for path, _ in edits.most_common(2)]
+        return f"{title} ({', '.join(files)})" if title and files else title
+
     plans = (PLAN_TITLE.search(turn.prompt) for turn in turns[:2] if turn.is_plan)
     if plan := next(plans, None):
         return plan[1]
@@ -13082,12 +13166,6 @@ def request_title(turns: list[Turn]) -> str:
     if telling := [text for text in asked if len(specific_terms(text)) >= TELLING_TERMS]:
         return telling[0]
     return with_main_files(max(asked, key=len, default=""), turns)
-
-
-def with_main_files(title: str, turns: list[Turn]) -> str:
-    edits = collections.Counter(path for turn in turns for path in changed_files(turn.events))
-    files = [posixpath.basename(path) for path, _ in edits.most_common(2)]
-    return f"{title} ({', '.join(files)})" if title and files else title
 
 
 def session_title(card: Card, turns: list[Turn]) -> str:
@@ -13102,6 +13180,7 @@ def session_title(card: Card, turns: list[Turn]) -> str:
 
 
 def session_page(card: Card, turns: list[Turn], path: str, source_stem: str) -> Page:
+    PAGE_SUMMARY_CHARACTERS = 5000
     title = session_title(card, turns)
     summary = account_lines([turns], Budget(PAGE_SUMMARY_CHARACTERS, UNLIMITED))
     parts = [f"# {as_literal(title)}"]
@@ -13250,6 +13329,12 @@ def query_terms(query: str) -> list[str]:
 
 def dates_in(text: str) -> Iterator[tuple[int, int, int]]:
     """Year, month and day of each date in a text, with 0 for a part that isn't given."""
+
+    def named_date(month: str, day: int, year: int) -> Iterator[tuple[int, int, int]]:
+        is_plain_word = month.islower() and len(month) < 6  # "may", "march"
+        if day or year or not is_plain_word:
+            yield year, [name[:3] for name in MONTHS.split()].index(month[:3].lower()) + 1, day
+
     plain = unicodedata.normalize("NFKC", text)
     for year, month, day, before, name, after, named_year, alone in DATE.findall(plain):
         if year:
@@ -13258,12 +13343,6 @@ def dates_in(text: str) -> Iterator[tuple[int, int, int]]:
             yield int(alone), 0, 0
         else:
             yield from named_date(name, int(before or after or 0), int(named_year or 0))
-
-
-def named_date(month: str, day: int, year: int) -> Iterator[tuple[int, int, int]]:
-    is_plain_word = month.islower() and len(month) < 6  # "may", "march"
-    if day or year or not is_plain_word:
-        yield year, [name[:3] for name in MONTHS.split()].index(month[:3].lower()) + 1, day
 
 
 def closeness(asked: tuple[int, int, int], date: str) -> float:
@@ -13540,20 +13619,13 @@ def checked_memory_text(store: Store, text: str) -> str:
     return text
 
 
-def with_present_id(entry: Json) -> Json:
-    """Format 1 may name a global page by the digest of its path alone."""
-    if entry["kind"] == "feedback" and entry["of"] == digest(entry["path"], 4):
-        return entry | {"of": digest(f"{GLOBAL}/{entry['path']}", 4)}
-    return entry
-
-
 class MemoryLog:
     """The memory logs of a project's ids, folded in order of time."""
 
     def __init__(self, store: Store, projects: Iterable[str], sightings: bool = False) -> None:
         without = "" if sightings else "seen"  # they are most of it, and only learning needs them
         entries = (
-            with_present_id(entry) if project == GLOBAL else entry
+            self.with_present_id(entry) if project == GLOBAL else entry
             for project in projects
             for entry in read_log(store, project, MEMORY_LOG, without)
         )
@@ -13597,6 +13669,13 @@ class MemoryLog:
         use = start + decay.sigma * math.log1p(memory.uses) * math.exp(-decay.mu * unused)
         worth = memory.confidence * self.salience[memory.id] * (1 + math.log(standing))
         return max(0.0001, round(worth * (freshness + use), 4))  # 0 is for one that is refuted
+
+    @staticmethod
+    def with_present_id(entry: Json) -> Json:
+        """Format 1 may name a global page by the digest of its path alone."""
+        if entry["kind"] == "feedback" and entry["of"] == digest(entry["path"], 4):
+            return entry | {"of": digest(f"{GLOBAL}/{entry['path']}", 4)}
+        return entry
 
 
 def page_ranks(links: Iterable[tuple[str, str]]) -> dict[str, float]:
@@ -13768,7 +13847,6 @@ LIST_MARKS = lazy_pattern(f"(?m)^{LIST_MARK.source}")
 
 # --- Suggestions: changes to the memories that wait for the user's word ---------------------------
 
-QUOTES_SHOWN = 3
 Proposal = typing.Literal["rule", "fact", "forget"]
 
 
@@ -13828,6 +13906,7 @@ def logged_suggestions(log: MemoryLog) -> Iterator[Suggestion]:
 
 
 def quotes_of(sightings: list[Json]) -> list[str]:
+    QUOTES_SHOWN = 3
     return [*dict.fromkeys(s["words"] for s in sightings if s.get("words"))][:QUOTES_SHOWN]
 
 
@@ -13872,18 +13951,18 @@ PURPOSES = {
 }
 
 
-def as_typed(command: str) -> str:
-    """A command line without what only trimmed its output or found its folder."""
-    line = REDIRECTION.sub("", command.partition(" | ")[0])
-    return re.sub(r"\Acd (?:/|~|[A-Za-z]:)\S* && ", "", line).strip()
-
-
 def purpose_of(check: Check) -> str:
     return next(said for said, tools in PURPOSES.items() if re.search(tools, check.family))
 
 
 def working_commands(events: list[Event]) -> Iterator[Json]:
     """A run on chosen targets, or in another repository, says nothing of how this is checked."""
+
+    def as_typed(command: str) -> str:
+        """A command line without what only trimmed its output or found its folder."""
+        line = REDIRECTION.sub("", command.partition(" | ")[0])
+        return re.sub(r"\Acd (?:/|~|[A-Za-z]:)\S* && ", "", line).strip()
+
     for check in last_checks(events):
         command = as_typed(events[check.order]["text"])
         is_alone = len([p for p in command_parts(command) if not p.startswith("cd ")]) == 1
@@ -14071,11 +14150,11 @@ class Lessons:
 
 # --- Sharing rules with a team --------------------------------------------------------------------
 
-RULE_ITEM = lazy_pattern(r"(?m)^[-*+] .*(?:\n[ \t]+\S.*)*")  # "* Use tabs,\n  even in YAML."
-
 
 class RulesFile(InstructionsFile):
     """A team shares this block, so a line that none of our memories made stays in it."""
+
+    RULE_ITEM = lazy_pattern(r"(?m)^[-*+] .*(?:\n[ \t]+\S.*)*")  # "* Use tabs,\n  even in YAML."
 
     mark = "<!-- ai-memory:rules:{} -->"
 
@@ -14083,7 +14162,7 @@ class RulesFile(InstructionsFile):
         """Items are known by their words, since a formatter may wrap them or change the bullet."""
         ours = [as_inert(memory.text) for memory in rules]
         gone = {as_inert(memory.text) for memory in dropped} - {*ours}
-        items = {as_inert(item[1:]): item for item in RULE_ITEM.findall(self.before["block"])}
+        items = {as_inert(item[1:]): item for item in self.RULE_ITEM.findall(self.before["block"])}
         items |= {text: f"- {text}" for text in ours if text not in items}
         lines = [item for text, item in items.items() if text not in gone]
         self.enclose("\n".join(("## Rules", "", *lines)) if lines else "")
@@ -14222,10 +14301,7 @@ def undo_revision(scope: Scope, wanted: str) -> tuple[Report, list[str]]:
 
 # --- Calling a provider ---------------------------------------------------------------------------
 
-RESPONSE_BYTES = 16 * 1024 * 1024
-RETRIES = 2
 FIRST_RETRY_SECONDS = 0.5
-PASSING_STATUSES = (408, 409, 429, *range(500, 600))
 LONGEST_RETRY_SECONDS = 20  # a longer wait is left to a later run
 
 # Provider: (its address, the variables for its key, its default model in each role that it has).
@@ -14243,7 +14319,6 @@ SERVICES = {
     ),
     "openai-compat": ("", ["LLM_API_KEY"], {"llm": "", "embedding": ""}),
 }
-BASE_URL = lazy_pattern(r"(?ai)https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[\w.~%:/-]*)?")
 
 # An account that is out of money or over its limit. The status is 400, 402 or 429, by maker.
 UNPAID = (
@@ -14258,38 +14333,11 @@ class Rejected(AiMemoryError):
     """A provider can't answer for this text, though it may for another."""
 
 
-def tls_context() -> Any:
-    import ssl
-
-    import truststore  # the paths compiled into our OpenSSL are the build machine's
-
-    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
-        return ssl.create_default_context()
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
-def connections_for(url: str) -> urllib3.PoolManager:
-    """A proxy gets only a tunnel, so that a key reaches one host."""
-    from urllib.request import getproxies, proxy_bypass
-
-    import urllib3
-
-    parts = urlsplit(url)
-    proxy = first_text(getproxies(), "https", "all")
-    if parts.scheme != "https":
-        return urllib3.PoolManager()
-    if not proxy or proxy_bypass(parts.hostname or ""):
-        return urllib3.PoolManager(ssl_context=tls_context())
-    proxy = proxy if "//" in proxy else f"http://{proxy}"
-    if not proxy.startswith(("http://", "https://")):
-        raise ValueError("SOCKS proxies are not supported; name an HTTP one in HTTPS_PROXY")
-    login = urllib3.util.parse_url(proxy).auth
-    headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
-    return urllib3.ProxyManager(proxy, proxy_headers=headers, ssl_context=tls_context())
-
-
 class Exchange:
     """One POST, with the retries that the makers' own clients make, and no redirect."""
+
+    RESPONSE_BYTES = 16 * 1024 * 1024
+    PASSING_STATUSES = (408, 409, 429, *range(500, 600))
 
     def __init__(self, url: str, headers: Json, body: Json) -> None:
         self.url = url
@@ -14304,9 +14352,9 @@ class Exchange:
     def read(self, response: urllib3.BaseHTTPResponse) -> None:
         if response is not self.response:
             self.response = response
-            self.text = response.read(RESPONSE_BYTES).decode("utf-8", "replace")
+            self.text = response.read(self.RESPONSE_BYTES).decode("utf-8", "replace")
             self.status = response.status
-            self.wait = seconds_asked(response.headers.get("Retry-After", ""), self.text)
+            self.wait = self.seconds_asked(response.headers.get("Retry-After", ""), self.text)
 
     def retries(self, count: int) -> urllib3.Retry:
         import urllib3
@@ -14336,7 +14384,7 @@ class Exchange:
             count,
             other=0,  # a certificate won't mend itself
             allowed_methods=None,
-            status_forcelist=PASSING_STATUSES,
+            status_forcelist=self.PASSING_STATUSES,
             raise_on_status=False,
             respect_retry_after_header=False,
         )
@@ -14346,7 +14394,7 @@ class Exchange:
 
         options: Json = {"timeout": seconds + 1, "redirect": False, "preload_content": False}
         try:
-            with connections_for(self.url) as connections:
+            with self.connections_for(self.url) as connections:
                 options |= {
                     "body": self.body,
                     "headers": self.headers,
@@ -14365,14 +14413,43 @@ class Exchange:
         if thread.is_alive():
             raise AiMemoryError(f"no answer within {seconds:g} s; the timeout is a setting")
 
+    @staticmethod
+    def tls_context() -> Any:
+        import ssl
 
-def seconds_asked(retry_after: str, body: str) -> float:
-    """The wait that a refusal names: in seconds, as a date, or Google's way, in its body."""
-    if date := email.utils.parsedate_tz(retry_after):
-        with contextlib.suppress(ValueError, OverflowError):
-            return email.utils.mktime_tz(date) - time.time()
-    found = re.search(r'(?:\A|"retryDelay": ?")(\d+(?:\.\d+)?)', f"{retry_after} {body}")
-    return float(found[1]) if found else 0
+        import truststore  # the paths compiled into our OpenSSL are the build machine's
+
+        if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
+            return ssl.create_default_context()
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def connections_for(self, url: str) -> urllib3.PoolManager:
+        """A proxy gets only a tunnel, so that a key reaches one host."""
+        from urllib.request import getproxies, proxy_bypass
+
+        import urllib3
+
+        parts = urlsplit(url)
+        proxy = first_text(getproxies(), "https", "all")
+        if parts.scheme != "https":
+            return urllib3.PoolManager()
+        if not proxy or proxy_bypass(parts.hostname or ""):
+            return urllib3.PoolManager(ssl_context=self.tls_context())
+        proxy = proxy if "//" in proxy else f"http://{proxy}"
+        if not proxy.startswith(("http://", "https://")):
+            raise ValueError("SOCKS proxies are not supported; name an HTTP one in HTTPS_PROXY")
+        login = urllib3.util.parse_url(proxy).auth
+        headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+        return urllib3.ProxyManager(proxy, proxy_headers=headers, ssl_context=self.tls_context())
+
+    @staticmethod
+    def seconds_asked(retry_after: str, body: str) -> float:
+        """The wait that a refusal names: in seconds, as a date, or Google's way, in its body."""
+        if date := email.utils.parsedate_tz(retry_after):
+            with contextlib.suppress(ValueError, OverflowError):
+                return email.utils.mktime_tz(date) - time.time()
+        found = re.search(r'(?:\A|"retryDelay": ?")(\d+(?:\.\d+)?)', f"{retry_after} {body}")
+        return float(found[1]) if found else 0
 
 
 def provider_settings(store: Store, role: str, flags: Json) -> ProviderSettings:
@@ -14401,14 +14478,13 @@ def with_usual_names(settings: ProviderSettings, role: str) -> ProviderSettings:
     return settings
 
 
-def api_root(url: str, version: str) -> str:
-    """People give the server's address, the API's, or one call's."""
-    root = re.sub("/(?:chat/completions|messages|embeddings)$", "", url.rstrip("/"))
-    return root if re.search(r"/v\d", urlsplit(url).path) else f"{root}/{version}"
-
-
 class Provider:
     """One service and model. Its record in `local/` holds the day's calls and the last failure."""
+
+    RETRIES = 2
+    BASE_URL = lazy_pattern(
+        r"(?ai)https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?(?:/[\w.~%:/-]*)?"
+    )
 
     role: str
     daily_calls: int
@@ -14427,12 +14503,12 @@ class Provider:
         url, _, models = SERVICES[self.name]
         self.model = settings.model or models[self.role]
         url = settings.base_url or url
-        if not self.model or not BASE_URL.fullmatch(url):
+        if not self.model or not self.BASE_URL.fullmatch(url):
             needs = "AI_MEMORY_{0}_MODEL and AI_MEMORY_{0}_BASE_URL".format(self.role.upper())
             raise AiMemoryError(
                 f"{self.name} needs {needs}, a plain URL like http://localhost:8080"
             )
-        self.url = api_root(url, "v1beta" if self.name == "gemini" else "v1")
+        self.url = self.api_root(url, "v1beta" if self.name == "gemini" else "v1")
         self.key = self.find_key().strip()
         self.label = f"{self.name}/{self.model}"
         self.file = store.path("local", f"{self.role}.json")
@@ -14480,7 +14556,9 @@ class Provider:
         path = path.format(model=quote(self.model.removeprefix("models/"), safe=""))
         exchange = Exchange(f"{self.url}/{path}", self.headers(), body)
         try:
-            exchange.run(min(hurry or math.inf, self.settings.timeout), 0 if hurry else RETRIES)
+            exchange.run(
+                min(hurry or math.inf, self.settings.timeout), 0 if hurry else self.RETRIES
+            )
         finally:
             self.calls += exchange.calls
             self.wait = exchange.wait
@@ -14555,10 +14633,11 @@ class Provider:
         if Erasures(self.store).markers != self.erasures.markers:
             raise AiMemoryError("the text at hand may have been purged; a later run reads it again")
 
-
-def was_cut_to_context(tokens: object, text: str) -> bool:
-    """Ollama silently keeps the last 4,096 tokens, and no text has 5 characters to a token."""
-    return isinstance(tokens, int) and 4080 <= tokens <= 4096 and len(text) > 5 * tokens
+    @staticmethod
+    def api_root(url: str, version: str) -> str:
+        """People give the server's address, the API's, or one call's."""
+        root = re.sub("/(?:chat/completions|messages|embeddings)$", "", url.rstrip("/"))
+        return root if re.search(r"/v\d", urlsplit(url).path) else f"{root}/{version}"
 
 
 class Llm(Provider):
@@ -14591,7 +14670,7 @@ class Llm(Provider):
         limit = {"max_completion_tokens": self.OUTPUT_TOKENS}
         limit = limit if self.name == "openai" else {"max_tokens": 2048}  # for small contexts
         reply = self.post("chat/completions", {"model": self.model, "messages": messages, **limit})
-        if was_cut_to_context(as_dict(reply.get("usage")).get("prompt_tokens"), text):
+        if self.was_cut_to_context(as_dict(reply.get("usage")).get("prompt_tokens"), text):
             raise Rejected("the model read only part of the text; raise OLLAMA_CONTEXT_LENGTH")
         choice = first_dict(reply.get("choices"))
         message = as_dict(choice.get("message"))
@@ -14610,6 +14689,11 @@ class Llm(Provider):
         answer = "".join(text_of(part) for part in parts if not part.get("thought"))
         blocked = first_text(as_dict(reply.get("promptFeedback")), "blockReason")
         return answer, blocked or first_text(candidate, "finishReason")
+
+    @staticmethod
+    def was_cut_to_context(tokens: object, text: str) -> bool:
+        """Ollama silently keeps the last 4,096 tokens, and no text has 5 characters to a token."""
+        return isinstance(tokens, int) and 4080 <= tokens <= 4096 and len(text) > 5 * tokens
 
 
 class Embedder(Provider):
@@ -14704,8 +14788,6 @@ def provider_status(store: Store, kind: type[Provider]) -> ProviderStatus:
 
 INDEX_VERSION = 6
 INDEX_DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
-PAGES_WATCHED = 50  # of sessions, by a read. An edit to an older one waits for `maintain`
-PASSAGE_CHARACTERS = 240
 PAGES_PER_COMMIT = 200
 PASSAGE_BITS = 13  # a passage's id is its page's id, then its number on the page
 LINE_PIECE = lazy_pattern(r".{1,400}(?:[.!?] |[。！？]|\Z)|.{1,400} |.{1,400}")
@@ -14753,6 +14835,7 @@ def passages_of(body: str) -> list[str]:
 
     A session's summary changes with every turn. It goes last, so that the turns keep their places.
     """
+    PASSAGE_CHARACTERS = 240
     summary, is_session, turns = body.partition(f"\n{CONVERSATION_HEADING}\n\n{TURN_HEADING}")
     body = f"{TURN_HEADING}{turns}{TURN_HEADING}0\n{summary}" if is_session else body
     passages = [""]
@@ -14770,20 +14853,6 @@ def project_term(project: str) -> str:
     return "0project" + digest(project, 5)
 
 
-def day_of(page: Page) -> str:
-    """The day that a page is about: one that it opens with, as minutes do, or else its date."""
-    named = () if "session_id" in page.fields else dates_in(f"{page.title}\n{page.body[:120]}")
-    return next((f"{y:04}-{m:02}-{d:02}" for y, m, d in named if y and m and d), page.date[:10])
-
-
-def own_properties(page: Page) -> list[str]:
-    """The values that a person gave it, such as its aliases, without our own bookkeeping."""
-    ours = {*Memory.__struct_fields__, "kind", "agent", "session_id", "revision", "seal", "branch"}
-    values = (text_of(value) for key, value in page.fields.items() if key not in ours)
-    has_anchors = re.search(r"[\s\[,]\*\w", page.matter)  # through which a value can be vast
-    return page.tags if has_anchors else [*values]
-
-
 def session_shown_by(page: Page) -> tuple[str, str]:
     """Its id and revision. One that a power cut left blank has no revision, so it is due again."""
     session = first_text(page.fields, "session_id")
@@ -14795,6 +14864,8 @@ def session_shown_by(page: Page) -> tuple[str, str]:
 
 class Index:
     """One connection. It has a rollback journal, because WAL breaks on exFAT."""
+
+    PAGES_WATCHED = 50  # of sessions, by a read. An edit to an older one waits for `maintain`
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -14843,7 +14914,7 @@ class Index:
             files = [(file, entry.stat) for file, entry in page_files(root)]
         else:
             inside = f"{query} AND file > '{SESSIONS}/' AND file < '{SESSIONS}0'"
-            known = self.rows(f"{inside} ORDER BY file DESC LIMIT {PAGES_WATCHED}", project)
+            known = self.rows(f"{inside} ORDER BY file DESC LIMIT {self.PAGES_WATCHED}", project)
             paths = {file: os.path.join(root, *file.split("/")) for file, _, _ in known}
             files = [(file, functools.partial(os.stat, path)) for file, path in paths.items()]
             files += [(file, entry.stat) for file, entry in page_files(root, without=SESSIONS)]
@@ -14900,7 +14971,7 @@ class Index:
         )
         old = self.unpacked(number, "terms") if number else []
         known = dict(zip(self.unpacked(number, "passages"), old, strict=True)) if number else {}
-        heading = " ".join((page.title, page.path.removesuffix(".md"), *own_properties(page)))
+        heading = " ".join((page.title, page.path.removesuffix(".md"), *self.own_properties(page)))
         passages = [heading.replace("\0", ""), *passages_of(without_blocks(page.body))]
         mark = project_term(page.project)
         terms = [
@@ -14909,7 +14980,7 @@ class Index:
         ]
         is_blank = not page.body.strip() and page.path.startswith(f"{MEMORIES}/")
         problem = page.problem or ("it is empty" if is_blank else "")
-        about = (page.title, page.date, day_of(page), page.pinned, page.expires_at)
+        about = (page.title, page.date, self.day_of(page), page.pinned, page.expires_at)
         place = (number, page.project, file, page.path, link_key(page.path), stamp)
         memory = memory_of(page)
         is_retired = bool(memory and (memory.superseded_by or memory.withheld))
@@ -14957,15 +15028,33 @@ class Index:
         query = f"SELECT * FROM pages WHERE {IN_PROJECTS} AND {condition}"
         return self.rows(query, json.dumps([*projects]), *values)
 
+    @staticmethod
+    def day_of(page: Page) -> str:
+        """The day that a page is about: one that it opens with, as minutes do, or else its date."""
+        named = () if "session_id" in page.fields else dates_in(f"{page.title}\n{page.body[:120]}")
+        return next((f"{y:04}-{m:02}-{d:02}" for y, m, d in named if y and m and d), page.date[:10])
+
+    @staticmethod
+    def own_properties(page: Page) -> list[str]:
+        """The values that a person gave it, such as its aliases, without our own bookkeeping."""
+        ours = {
+            *Memory.__struct_fields__,
+            "kind",
+            "agent",
+            "session_id",
+            "revision",
+            "seal",
+            "branch",
+        }
+        values = (text_of(value) for key, value in page.fields.items() if key not in ours)
+        has_anchors = re.search(r"[\s\[,]\*\w", page.matter)  # through which a value can be vast
+        return page.tags if has_anchors else [*values]
+
 
 # --- History: each turn in the index, with the files that it changed ------------------------------
 
-TURNS_COUNTED = 2000  # the latest, for the files most worked on
-DAYS_LOGGED = 7
-COMMITS_COMPARED = 1000
 WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
 NUMBER_WORDS = dict(zip("a one two three four five six".split(), (1, *range(1, 7)), strict=True))
-UNIT_DAYS = {"d": 1, "w": 7, "m": 30}
 # "yesterday", "last week", "the past 3 days", "two weeks ago", "on Monday", "先週"
 PERIOD = lazy_pattern(
     r"(?i)(?:\b(?:(?:in|during|from|over|on) )?(?:the )?"
@@ -14977,7 +15066,6 @@ PERIOD = lazy_pattern(
 LEAD_IN = lazy_pattern(
     r"\A(?:(?:#+ .{0,24}|.{0,90}(?:summary|[Ss]ummarize|what).{0,40}[:：])\n+(?=\S))+"
 )
-UNSPACED_PERIODS = {"今": "this ", "本": "this ", "先": "last ", "上": "last "}
 
 
 class Filters(msgspec.Struct, kw_only=True):
@@ -15039,6 +15127,8 @@ def named_days(name: str, today: datetime.date) -> tuple[datetime.date, datetime
 
 def days_of(found: Match[str]) -> tuple[datetime.date, datetime.date]:
     """The first and the last day of a PERIOD."""
+    UNIT_DAYS = {"d": 1, "w": 7, "m": 30}
+    UNSPACED_PERIODS = {"今": "this ", "本": "this ", "先": "last ", "上": "last "}
     today = datetime.date.today()
     if word := found["unspaced"]:
         unit = "month" if word[1] == "月" else "week"
@@ -15087,31 +15177,11 @@ def period_in(query: str) -> Match[str] | None:
     return None
 
 
-def asked_in(turns: list[Turn], number: int) -> str:
-    """A bare "yes" stands after the last request that said more."""
-    prompt = turns[number].prompt
-    earlier = (t.prompt for t in reversed(turns[:number]) if size_of(t.prompt) > BARE_REQUEST)
-    lead_up = next(earlier, "") if size_of(prompt) <= BARE_REQUEST else ""
-    asked = f"{gist(lead_up, FEW_LINES)} [then] {prompt}" if lead_up else gist(prompt, FEW_LINES)
-    return " ".join(asked.split())
-
-
 def substance_of(reply: str, size: int) -> str:
     """On one line, without "Done. Here is a summary:" and the headings that open it."""
     prose = re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply  # a table is no use on one line
     rest = LEAD_IN.sub("", without_file_links(prose).strip())
     return " ".join(gist(rest, size).split())
-
-
-def said_of_file(reply: str, path: str) -> str:
-    """The line of a reply that names a file, with the next if it is only a heading."""
-    name = posixpath.basename(path)
-    lines = [line for line in str(LAYOUT.sub("", reply)).splitlines() if line.strip()]
-    for line, following in itertools.pairwise([*lines, ""]):
-        if name in line:
-            is_heading = len(line.replace(path, "").replace(name, "")) < 30 or line[-1] in ":："
-            return one_line(f"{line} {following}" if is_heading else line, FEW_LINES).lstrip("- ")
-    return ""
 
 
 class SessionHistory:
@@ -15131,7 +15201,7 @@ class SessionHistory:
     def add_turn(self, number: int) -> None:
         turn = self.turns[number]
         branch, commits = self.read_events(number)
-        asked = asked_in(self.turns, number)
+        asked = self.asked_in(self.turns, number)
         said = substance_of(turn.last_words(), FEW_LINES)
         at = turn.at or self.card["began"]
         has_edits = not all(map(os.path.isabs, changed_files(turn.steps())))
@@ -15164,7 +15234,7 @@ class SessionHistory:
         for path in paths:
             known = (change for change in self.changes if change[2] == path)
             if not any(change[1] == number + 1 or not is_sure for change in known):
-                said = said_of_file(without_file_links(self.turns[number].answer), path)
+                said = self.said_of_file(without_file_links(self.turns[number].answer), path)
                 self.changes.append([self.id, number + 1, path, said, "", is_sure])
                 self.uncommitted.append(self.changes[-1])
 
@@ -15173,6 +15243,30 @@ class SessionHistory:
             index.rows(f"DELETE FROM {table} WHERE session = ?", self.id)
         index.db.executemany(f"INSERT INTO turns VALUES (?{', ?' * 10})", self.rows)
         index.db.executemany("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?)", self.changes)
+
+    @staticmethod
+    def asked_in(turns: list[Turn], number: int) -> str:
+        """A bare "yes" stands after the last request that said more."""
+        prompt = turns[number].prompt
+        earlier = (t.prompt for t in reversed(turns[:number]) if size_of(t.prompt) > BARE_REQUEST)
+        lead_up = next(earlier, "") if size_of(prompt) <= BARE_REQUEST else ""
+        asked = (
+            f"{gist(lead_up, FEW_LINES)} [then] {prompt}" if lead_up else gist(prompt, FEW_LINES)
+        )
+        return " ".join(asked.split())
+
+    @staticmethod
+    def said_of_file(reply: str, path: str) -> str:
+        """The line of a reply that names a file, with the next if it is only a heading."""
+        name = posixpath.basename(path)
+        lines = [line for line in str(LAYOUT.sub("", reply)).splitlines() if line.strip()]
+        for line, following in itertools.pairwise([*lines, ""]):
+            if name in line:
+                is_heading = len(line.replace(path, "").replace(name, "")) < 30 or line[-1] in ":："
+                return one_line(f"{line} {following}" if is_heading else line, FEW_LINES).lstrip(
+                    "- "
+                )
+        return ""
 
 
 class FileChange(msgspec.Struct):
@@ -15225,6 +15319,7 @@ def git_output(root: str, *words: str) -> str | None:
 
 def commits_of(root: str, path: str, start: str = "HEAD") -> list[tuple[int, str, list[str]]]:
     """Newest first: when each was written, its hash and subject, and its files below the path."""
+    COMMITS_COMPARED = 1000
     form = ["--format=%x00%at %h %s", "--name-only", "--relative", "--no-show-signature"]
     printed = git_output(root, "log", *form, f"-n{COMMITS_COMPARED}", start, "--", path or ".")
     commits = []
@@ -15247,6 +15342,12 @@ def with_commits(changes: list[FileChange], root: str, path: str) -> list[FileCh
 
 def blamed_period(root: str, path: str, line: int) -> tuple[str, int, float]:
     """A line's file as it was then called, and the times between which the line was written."""
+
+    def blamed_file(root: str, blame: str) -> str:
+        named = re.search(r"(?m)^filename (.*)", blame)
+        below = (git_output(root, "rev-parse", "--show-prefix") or "").strip()
+        return named[1].removeprefix(below) if named else ""
+
     printed = git_output(root, "blame", "--porcelain", f"-L{line},{line}", "--", path)
     if printed is None:
         if (
@@ -15263,12 +15364,6 @@ def blamed_period(root: str, path: str, line: int) -> tuple[str, int, float]:
     path = blamed_file(root, printed) or path
     times = [at for at, _, _ in commits_of(root, path, commit)]
     return path, times[1] - 999 if len(times) > 1 else 0, times[0] if times else FOREVER
-
-
-def blamed_file(root: str, blame: str) -> str:
-    named = re.search(r"(?m)^filename (.*)", blame)
-    below = (git_output(root, "rev-parse", "--show-prefix") or "").strip()
-    return named[1].removeprefix(below) if named else ""
 
 
 class LogEntry(msgspec.Struct):
@@ -15288,6 +15383,7 @@ class LogEntry(msgspec.Struct):
 
 def log_entries(index: Index, names: dict[str, str], filters: Filters) -> list[LogEntry]:
     """Newest first. With no start, the week up to the latest work. `names` has each project's."""
+    DAYS_LOGGED = 7
     members = json.dumps([*names])
     condition, values = filters.condition()
     where = f"{IN_PROJECTS} AND {condition}"
@@ -15321,6 +15417,7 @@ def log_entry(day: str, turns: list[sqlite3.Row], names: dict[str, str]) -> LogE
 
 def busiest_files(index: Index, projects: Iterable[str], count: int) -> list[tuple[str, int]]:
     """Each with the number of sessions that changed it."""
+    TURNS_COUNTED = 2000  # the latest, for the files most worked on
     query = (
         "SELECT path, count(DISTINCT session) AS n FROM changes WHERE session IN"
         f" (SELECT session FROM turns WHERE {IN_PROJECTS} ORDER BY at DESC LIMIT {TURNS_COUNTED})"
@@ -15334,8 +15431,6 @@ def busiest_files(index: Index, projects: Iterable[str], count: int) -> list[tup
 
 QUERY_CHARACTERS = 2000
 MOST_QUERY_TERMS = 24
-POSTINGS_READ = 4000  # for a whole query, which keeps its time the same in a wiki of any size
-SNIPPET_CHARACTERS = 240
 SNIPPET_LABEL = lazy_pattern(r"(?m)^(?:#+ |\*\*(?=\w+\*\*$))(.*\w)\**$")  # "## Plan", "**User**"
 SNIPPET_MARKUP = lazy_pattern(r"(?m)^(?:> ?|#+ |- |\|[-:| ]+$)|\*\*|\\(?=[<!\[(])")
 # How much a term counts beside the best passage, in the title, and anywhere on the page.
@@ -15381,17 +15476,10 @@ def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[i
     return passing
 
 
-def turns_of_passages(passages: list[str]) -> list[int]:
-    """Each one's turn, or 0. The list starts with the title's, as the index counts them."""
-    turns = [0]
-    for passage in passages:
-        heading = passage.startswith(TURN_HEADING) and TURN_LINE.match(passage)
-        turns.append(int(heading[1]) if heading else turns[-1])
-    return turns
-
-
 class Search:
     """One query. FTS5 finds candidates among the newest passages with each term; we score them."""
+
+    POSTINGS_READ = 4000  # for a whole query, which keeps its time the same in a wiki of any size
 
     def __init__(self, index: Index, projects: list[str], query: str, filters: Filters) -> None:
         self.index = index
@@ -15409,7 +15497,7 @@ class Search:
 
     def find_terms(self, terms: list[str]) -> None:
         self.terms = terms
-        self.share = max(300, POSTINGS_READ // max(1, len(terms)))
+        self.share = max(300, self.POSTINGS_READ // max(1, len(terms)))
         self.found: dict[str, list[int]] = {}  # by how a term stands in a passage's list of terms
         for term in terms:
             if passages := self.postings(f'"{term}"'):
@@ -15461,7 +15549,7 @@ class Search:
 
     def passing_pages(self, passing: dict[int, set[int]], count: int) -> list[int]:
         """The likeliest of all may be none of them, so the newest are scored too."""
-        likely = [page for page in self.likely_pages(POSTINGS_READ) if page in passing]
+        likely = [page for page in self.likely_pages(self.POSTINGS_READ) if page in passing]
         return likely[-count:] + [*passing][: 5 * count if self.terms else count]
 
     def candidates(self, count: int, dates: list[tuple[int, int, int]]) -> list[sqlite3.Row]:
@@ -15489,7 +15577,7 @@ class Search:
             having = {number for number, terms in enumerate(passages) if term in terms}
             for number in having:
                 own[number] += in_passages
-            for number in neighbours_of(having, len(passages)):
+            for number in self.neighbours_of(having, len(passages)):
                 near[number] += in_passages
             # BM25, in which a term's frequency is the number of passages that have it.
             frequency = len(having) * (BM25_K1 + 1) / (len(having) + BM25_K1 * length)
@@ -15550,13 +15638,13 @@ class Search:
     ) -> Iterator[tuple[float, Hit]]:
         """A page's hits with their snippets. It gains if it holds the query word for word."""
         passages = self.index.unpacked(row["id"], "passages")[1:]
-        turns = turns_of_passages(passages)
+        turns = self.turns_of_passages(passages)
         phrase = self.query.strip(" \"'").lower() if len(self.terms) > 1 else ""
         phrase = phrase if phrase in "".join(passages).lower() else ""
         exact = [
             n
             for n, s in enumerate(scores)
-            if phrase and n and s and has_phrase(passages, n, phrase)
+            if phrase and n and s and self.has_phrase(passages, n, phrase)
         ]
         for number in exact:
             scores[number] *= 1 + PHRASE_BONUS
@@ -15571,17 +15659,26 @@ class Search:
             turn = turns[min(best, len(turns) - 1)] or None
             yield score * share, Hit(*about, 0, row["session"], turn, best)
 
+    @staticmethod
+    def turns_of_passages(passages: list[str]) -> list[int]:
+        """Each one's turn, or 0. The list starts with the title's, as the index counts them."""
+        turns = [0]
+        for passage in passages:
+            heading = passage.startswith(TURN_HEADING) and TURN_LINE.match(passage)
+            turns.append(int(heading[1]) if heading else turns[-1])
+        return turns
 
-def neighbours_of(passages: set[int], count: int) -> set[int]:
-    """The title is beside all."""
-    beside = range(count) if 0 in passages else (n + step for n in passages for step in (-1, 1))
-    return set(beside) - passages
+    @staticmethod
+    def neighbours_of(passages: set[int], count: int) -> set[int]:
+        """The title is beside all."""
+        beside = range(count) if 0 in passages else (n + step for n in passages for step in (-1, 1))
+        return set(beside) - passages
 
-
-def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
-    """Whether it begins in that passage, which is counted from 1."""
-    start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
-    return 0 <= start < len("".join(passages[number - 1 : number]))
+    @staticmethod
+    def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
+        """Whether it begins in that passage, which is counted from 1."""
+        start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
+        return 0 <= start < len("".join(passages[number - 1 : number]))
 
 
 def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
@@ -15597,6 +15694,7 @@ def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
 
 
 def snippet_at(text: str, start: int, is_redacted: bool = False) -> str:
+    SNIPPET_CHARACTERS = 240
     begin = max(0, start - 60)
     begin = min(start, text.find(" ", begin) + 1) if begin and " " in text[begin:start] else begin
     lines = SNIPPET_MARKUP.sub("", SNIPPET_LABEL.sub(r"\1:", text[begin : begin + 1000]))
@@ -15607,16 +15705,12 @@ def snippet_at(text: str, start: int, is_redacted: bool = False) -> str:
 # --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
 
 CHUNK = lazy_pattern(r"(?s).{1,800}(?:\n|\Z)|.{1,800} |.{1,800}")
-MOST_CHUNKS = 64  # of one page
-QUERY_SECONDS = 5
-CHUNKS_COMPARED = 300
-LEAST_SIMILARITY = 0.2
-FUSION_CONSTANT = 60
 Meaning = tuple[str, list[float]]  # a query's vector, after the name of its space
 
 
 def chunks_of(store: Store, row: sqlite3.Row) -> list[str]:
     """Cut at headings first, so that a page which grows keeps most of its chunks."""
+    MOST_CHUNKS = 64  # of one page
     file = store.path("pages", row["project"], *row["file"].split("/"))
     with contextlib.suppress(OSError):
         body = scrub(load_page(row["project"], row["path"], file).body, 800 * MOST_CHUNKS)
@@ -15634,14 +15728,15 @@ def packed_vector(vector: list[float]) -> tuple[bytes, bytes]:
     return signs.to_bytes((len(vector) + 7) // 8), values.tobytes()
 
 
-def may_have_embedder(store: Store) -> bool:
-    """Without the cost of parsing the settings, in which our template has it as a comment."""
-    lines = read_file(store.path("settings.toml")).lower().splitlines()
-    is_named = any(b"provider" in line.partition(b"#")[0] for line in lines)
-    return is_named or "AI_MEMORY_EMBEDDING_PROVIDER" in os.environ
-
-
 def query_vector(store: Store, query: str) -> Meaning | None:
+    QUERY_SECONDS = 5
+
+    def may_have_embedder(store: Store) -> bool:
+        """Without the cost of parsing the settings, in which our template has it as a comment."""
+        lines = read_file(store.path("settings.toml")).lower().splitlines()
+        is_named = any(b"provider" in line.partition(b"#")[0] for line in lines)
+        return is_named or "AI_MEMORY_EMBEDDING_PROVIDER" in os.environ
+
     with contextlib.suppress(AiMemoryError, OSError):  # the search by words stands
         if query.strip() and may_have_embedder(store) and (embedder := Embedder.configured(store)):
             with embedder.attempt(is_counted=False):
@@ -15651,6 +15746,8 @@ def query_vector(store: Store, query: str) -> Meaning | None:
 
 def nearest_chunks(index: Index, pages: Iterable[int], meaning: Meaning) -> dict[int, int]:
     """Pages, nearest first, each with its best chunk. Signs alone choose those worth comparing."""
+    CHUNKS_COMPARED = 300
+    LEAST_SIMILARITY = 0.2
     space = meaning[0]
     (signs, values) = packed_vector(meaning[1])
     query = (
@@ -15677,6 +15774,7 @@ def fused_hits(
     search: Search, limit: int, is_visible: Callable[[sqlite3.Row], bool], meaning: Meaning | None
 ) -> list[Hit]:
     """By reciprocal rank. In a tie, the page that has the words comes first."""
+    FUSION_CONSTANT = 60
     if not meaning:
         return search.hits(limit, is_visible)
     index = search.index
@@ -15723,7 +15821,6 @@ def note_pages_since_purge(index: Index, project: str) -> None:
 
 # --- The recall index: memories ranked, and laid out for hooks ------------------------------------
 
-MOST_POSTINGS = 150  # of a common term, the best memories' only
 # They turn up in any coding prompt, so two texts that share them share little.
 EVERYDAY_WORDS = (
     "add app bug build call case change check class clean code command commit create data default"
@@ -15734,7 +15831,6 @@ EVERYDAY_WORDS = (
 )
 PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
 CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
-MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
 
 
 @functools.cache
@@ -15778,18 +15874,12 @@ def ranked_memories(index: Index, projects: list[str]) -> list[tuple[Memory, sql
 
 def subjects_of(text: str) -> set[str]:
     """What a statement is about: it names that, or opens with it. Short words mean many things."""
+    MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
     opening = [word for word in text[:200].split() if word.lower() not in STOP_WORDS][:2]
     telling = (word for word in opening if word.isascii() and len(stem_of(word)) > 4)
     names = {*PROPER_NAME.findall(text)}
     subjects = (*telling, *(names if len(names) <= MOST_SUBJECTS else ()))
     return topics_of(" ".join(subjects)).keys() - everyday_terms()
-
-
-def precedence_of(memory: Memory) -> int:
-    """Far above any rank, so that rules come first, and then pinned pages."""
-    if memory.rule:
-        return 300 if memory.pinned else 200
-    return 100 if memory.pinned else 0
 
 
 def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
@@ -15802,6 +15892,12 @@ def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
 
 
 def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) -> Json:
+    def precedence_of(memory: Memory) -> int:
+        """Far above any rank, so that rules come first, and then pinned pages."""
+        if memory.rule:
+            return 300 if memory.pinned else 200
+        return 100 if memory.pinned else 0
+
     files = [] if memory.project == GLOBAL else memory.files + files_named(memory.text)
     is_whole = memory.rule and room_for(memory.text) <= RULES_BYTES  # a page may be any length
     length = UNLIMITED if is_whole else MEMORY_EXCERPT
@@ -15849,6 +15945,7 @@ def write_recall_index(index: Index, project: str, anew: bool) -> None:
 
 
 def laid_out_for_hooks(index: Index, project: str, sign: str) -> bytes:
+    MOST_POSTINGS = 150  # of a common term, the best memories' only
     entries = []
     lines = collections.defaultdict(list)
     found = [(m, row) for m, row in ranked_memories(index, [project]) if m.is_live()]
@@ -15990,10 +16087,10 @@ class Vetting(Revision):
 
 # --- The front page: what a newcomer should know of a project -------------------------------------
 
-ROWS_ON_FRONT_PAGE = 10
-
 
 def front_page_sections(index: Index, ledger: Ledger) -> dict[str, list[str]]:
+    ROWS_ON_FRONT_PAGE = 10
+
     def linked(session: str, title: str) -> str:
         query = f"SELECT path FROM pages WHERE {IN_PROJECTS} AND session = ?"
         path = index.value(query, json.dumps(members), session)
@@ -16044,9 +16141,6 @@ def write_front_page(index: Index, project: str) -> None:
 # --- The feed: the index brought up to the journal, and in upkeep the pages too -------------------
 
 
-READERS_PATIENCE = 0.2  # seconds
-
-
 class LintFinding(msgspec.Struct):
     kind: str
     path: str
@@ -16060,20 +16154,8 @@ def journal_stamp(store: Store, project: str, *logs: str) -> str:
     return digest(f"{stamps} {len(store_wide_lines(store, REGISTRY))}")
 
 
-def upkeep_stamp(store: Store, project: str) -> str:
-    """Changes with all that upkeep derives from, except pages. Ranks fade by the day."""
-    logs = journal_stamp(store, project, LEDGER_LOG, MEMORY_LOG)
-    return f"{logs} {file_digest(store.path('settings.toml'))} {now_ms() // DAY}"
-
-
 def file_digest(path: str) -> str:
     return blake2b(read_file(path), digest_size=8).hexdigest()
-
-
-def transcript_stamp(store: Store, session: str) -> str:
-    state = as_dict(parse_object(read_file(state_path(store, session))))
-    path = first_text(state, "transcript")
-    return file_stamp(os.stat(path)) if os.path.isfile(path) else ""
 
 
 class Feed:
@@ -16106,7 +16188,7 @@ class Feed:
         ):
             return True
         return any(
-            stamps != [transcript_stamp(store, name), file_digest(state_path(store, name))]
+            stamps != [self.transcript_stamp(store, name), file_digest(state_path(store, name))]
             for name, stamps in json.loads(self.index.progress(self.project, "unsettled")).items()
         )
 
@@ -16140,7 +16222,7 @@ class Feed:
         is_recent = now_ms() - card["seen"] < DAY
         if is_unsettled and (is_recent or self.is_due(card)):
             name = card["session"]
-            transcript = transcript_stamp(self.store, name)
+            transcript = self.transcript_stamp(self.store, name)
             card = refreshed(self.store, card)
             if is_recent:
                 self.unsettled[name] = card
@@ -16238,9 +16320,17 @@ class Feed:
         if self.lessons:
             self.lessons.learn_from(card, sightings)
 
+    @staticmethod
+    def transcript_stamp(store: Store, session: str) -> str:
+        state = as_dict(parse_object(read_file(state_path(store, session))))
+        path = first_text(state, "transcript")
+        return file_stamp(os.stat(path)) if os.path.isfile(path) else ""
+
 
 class Wiki:
     """What commands, the server and MCP all read through. Safe to share between threads."""
+
+    READERS_PATIENCE = 0.2  # seconds
 
     def __init__(self, store: Store, is_on_timer: bool = False) -> None:
         self.store = store
@@ -16300,7 +16390,7 @@ class Wiki:
     def tend(self, index: Index, project: str, is_thorough: bool, rebuild: bool = False) -> int:
         feed = Feed(index, project, is_upkeep=True)
         is_edited = index.update(project, is_thorough)
-        is_stale = is_edited or index.progress(project, "tended") != upkeep_stamp(
+        is_stale = is_edited or index.progress(project, "tended") != self.upkeep_stamp(
             self.store, project
         )
         if is_stale or feed.is_behind() or feed.due_cards():
@@ -16310,7 +16400,7 @@ class Wiki:
             for taught in {project, *feed.lessons.other_projects} if feed.lessons else ():
                 index.update(taught)
                 write_recall_index(index, taught, anew=False)
-            index.note_progress(project, tended=upkeep_stamp(self.store, project))
+            index.note_progress(project, tended=self.upkeep_stamp(self.store, project))
             index.db.commit()
             write_front_page(index, project)
         if feed.written:
@@ -16351,7 +16441,7 @@ class Wiki:
     def change_if_allowed(self, projects: list[str], change: Callable[[Index, str], int]) -> None:
         """While upkeep has the index, or in a read-only sandbox, the index as it stands must do."""
         try:
-            self.changing(projects, change, READERS_PATIENCE)
+            self.changing(projects, change, self.READERS_PATIENCE)
         except Busy:
             print("ai-memory: the newest work is still being indexed", file=sys.stderr)
         except OSError as error:
@@ -16456,7 +16546,9 @@ class Wiki:
 
     def lint(self, scope: Scope) -> list[LintFinding]:
         members = [*scope.members]
-        found = self.ask(project_ids(self.store), lambda index: [*lint_findings(index, members)])
+        found = self.ask(
+            project_ids(self.store), lambda index: [*self.lint_findings(index, members)]
+        )
         for memory in self.memories(members):
             if memory.conflicts_with:
                 detail = (
@@ -16470,60 +16562,72 @@ class Wiki:
                 found.append(LintFinding("feedback_flagged", said["path"], detail))
         return found
 
+    @staticmethod
+    def upkeep_stamp(store: Store, project: str) -> str:
+        """Changes with all that upkeep derives from, except pages. Ranks fade by the day."""
+        logs = journal_stamp(store, project, LEDGER_LOG, MEMORY_LOG)
+        return f"{logs} {file_digest(store.path('settings.toml'))} {now_ms() // DAY}"
 
-def lint_findings(index: Index, projects: list[str]) -> Iterator[LintFinding]:
-    pages = sorted(index.pages(projects), key=lambda row: row["path"])
-    roots = (Path(index.store.path("pages", project)) for project in (*projects, GLOBAL))
-    files = {
-        link_key(file.name) for root in roots for file in root.rglob("*.*") if is_attachment(file)
-    }
-    for row in pages:
-        if row["problem"]:
-            yield LintFinding("unreadable", row["path"], row["problem"])
-        if has_expired(row["expires_at"]):
-            yield LintFinding("expired", row["path"], f"it expired on {row['expires_at'][:10]}")
-        yield from broken_links(index, row, projects, files)
-    yield from clashing_names(pages)
-    yield from unread_files(index.store, projects)
+    def lint_findings(self, index: Index, projects: list[str]) -> Iterator[LintFinding]:
+        pages = sorted(index.pages(projects), key=lambda row: row["path"])
+        roots = (Path(index.store.path("pages", project)) for project in (*projects, GLOBAL))
+        files = {
+            link_key(file.name)
+            for root in roots
+            for file in root.rglob("*.*")
+            if self.is_attachment(file)
+        }
+        for row in pages:
+            if row["problem"]:
+                yield LintFinding("unreadable", row["path"], row["problem"])
+            if has_expired(row["expires_at"]):
+                yield LintFinding("expired", row["path"], f"it expired on {row['expires_at'][:10]}")
+            yield from self.broken_links(index, row, projects, files)
+        yield from self.clashing_names(pages)
+        yield from self.unread_files(index.store, projects)
 
+    @staticmethod
+    def is_attachment(file: Path) -> bool:
+        return file.suffix.lower() != ".md" or file.name == FRONT_PAGE
 
-def is_attachment(file: Path) -> bool:
-    return file.suffix.lower() != ".md" or file.name == FRONT_PAGE
+    @staticmethod
+    def broken_links(
+        index: Index, page: sqlite3.Row, projects: list[str], attachments: set[str]
+    ) -> Iterator[LintFinding]:
+        for target, key in index.rows("SELECT target, key FROM links WHERE page = ?", page["id"]):
+            named = index.rows("SELECT project, path FROM pages WHERE key = ?", key)
+            in_reach = (path for own, path in named if ":" in target or own in (*projects, GLOBAL))
+            if key not in attachments and not linked_page(target, page["path"], in_reach):
+                yield LintFinding("broken_link", page["path"], f"no page is called {target}")
 
+    @staticmethod
+    def clashing_names(pages: list[sqlite3.Row]) -> Iterator[LintFinding]:
+        """A vault may well have an index.md in each folder."""
+        titles: dict[str, sqlite3.Row] = {}
+        names: dict[str, str] = {}
+        for row in pages:
+            path = row["path"]
+            title = folded(row["title"])
+            first = row if row["session"] else titles.setdefault(title, row)
+            if first is not row and not title == first["key"] == row["key"]:
+                yield LintFinding("duplicate", path, f"{first['path']} has its title too")
+            is_unportable = any(
+                UNPORTABLE.search(p.replace("%", "")) for p in row["file"].split("/")
+            )
+            if is_unportable or names.setdefault(folded(row["file"]), path) != path:
+                yield LintFinding(
+                    "unportable", path, "Windows or macOS cannot keep it under this name"
+                )
 
-def broken_links(
-    index: Index, page: sqlite3.Row, projects: list[str], attachments: set[str]
-) -> Iterator[LintFinding]:
-    for target, key in index.rows("SELECT target, key FROM links WHERE page = ?", page["id"]):
-        named = index.rows("SELECT project, path FROM pages WHERE key = ?", key)
-        in_reach = (path for own, path in named if ":" in target or own in (*projects, GLOBAL))
-        if key not in attachments and not linked_page(target, page["path"], in_reach):
-            yield LintFinding("broken_link", page["path"], f"no page is called {target}")
-
-
-def clashing_names(pages: list[sqlite3.Row]) -> Iterator[LintFinding]:
-    """A vault may well have an index.md in each folder."""
-    titles: dict[str, sqlite3.Row] = {}
-    names: dict[str, str] = {}
-    for row in pages:
-        path = row["path"]
-        title = folded(row["title"])
-        first = row if row["session"] else titles.setdefault(title, row)
-        if first is not row and not title == first["key"] == row["key"]:
-            yield LintFinding("duplicate", path, f"{first['path']} has its title too")
-        is_unportable = any(UNPORTABLE.search(p.replace("%", "")) for p in row["file"].split("/"))
-        if is_unportable or names.setdefault(folded(row["file"]), path) != path:
-            yield LintFinding("unportable", path, "Windows or macOS cannot keep it under this name")
-
-
-def unread_files(store: Store, projects: list[str]) -> Iterator[LintFinding]:
-    for name in list_folder(store.path("pages")):
-        if name.lower().endswith(".md") and os.path.isfile(store.path("pages", name)):
-            remedy = f"move it into pages/{projects[0]} or pages/{GLOBAL}"
-            yield LintFinding("unreadable", f"../{name}", f"it is in no project; {remedy}")
-    for link in linked_pages(store, depth=2):
-        if link.split("/")[1] in projects:
-            yield LintFinding("unreadable", link.split("/", 2)[2], "links are not followed")
+    @staticmethod
+    def unread_files(store: Store, projects: list[str]) -> Iterator[LintFinding]:
+        for name in list_folder(store.path("pages")):
+            if name.lower().endswith(".md") and os.path.isfile(store.path("pages", name)):
+                remedy = f"move it into pages/{projects[0]} or pages/{GLOBAL}"
+                yield LintFinding("unreadable", f"../{name}", f"it is in no project; {remedy}")
+        for link in linked_pages(store, depth=2):
+            if link.split("/")[1] in projects:
+                yield LintFinding("unreadable", link.split("/", 2)[2], "links are not followed")
 
 
 # ==================================================================================================
@@ -16535,43 +16639,22 @@ def unread_files(store: Store, projects: list[str]) -> Iterator[LintFinding]:
 
 # --- Consolidation: merging equal memories, flagging similar ones, and sweeping -------------------
 
-SIMILAR = 0.5  # the share of two texts' terms that both have
-LONGEST_SERIES = 3  # more memories than this that are all alike are a list
-
 
 def pair_id(older: Memory, newer: Memory) -> str:
     return digest(f"{older.text}\n{newer.text}")
 
 
-def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
-    """The memories of each change that the user undid, which is not made again."""
-    undone = (report for report in reports_of(log) if report.undone)
-    return {frozenset(change.ids) for report in undone for change in report.changes}
-
-
 def are_similar(terms: set[str], others: set[str]) -> bool:
     """By their words alone. Whether they agree is for a person or a model to say."""
+    SIMILAR = 0.5  # the share of two texts' terms that both have
     shared = len(terms & others)
     return shared > 1 and shared >= SIMILAR * len(terms | others)
 
 
-def similar_pairs(memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
-    """Each in the order given. Only those that share one of their rarest terms are compared."""
-    terms = [terms_of(memory.text[:1000]) for memory in memories]
-    having = collections.defaultdict(list)
-    for number, own in enumerate(terms):
-        for term in own:
-            having[term].append(number)
-    for number, own in enumerate(terms):
-        rarest = sorted((having[term] for term in own if len(having[term]) > 1), key=len)
-        others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
-        similar = sorted(other for other in others if are_similar(own, terms[other]))
-        if len(similar) <= LONGEST_SERIES:
-            yield from ((memories[other], memories[number]) for other in similar if other < number)
-
-
 class Consolidation(Revision):
     """It runs unasked, so it takes away no words that a person or a model hasn't judged."""
+
+    LONGEST_SERIES = 3  # more memories than this that are all alike are a list
 
     def __init__(self, wiki: Wiki, scope: Scope) -> None:
         super().__init__(scope.store, scope.id, "consolidate")
@@ -16583,7 +16666,7 @@ class Consolidation(Revision):
         readable_ones = (memory for memory in own if memory.path not in broken)
         self.memories = sorted(readable_ones, key=lambda memory: (memory.said, memory.path))
         self.verdicts = {entry["of"]: entry for entry in log.entries["verdict"]}  # an LLM's
-        self.declined = declined_changes(log)
+        self.declined = self.declined_changes(log)
         self.gone: set[str] = set()  # the paths of those merged or superseded
         self.disputes: list[tuple[Memory, Memory]] = []
 
@@ -16594,7 +16677,7 @@ class Consolidation(Revision):
                 if extra is not kept and {kept.id, extra.id} not in self.declined:
                     self.merge(kept, extra)
         stated = [m for m in self.memories if m.path not in self.gone and m.tier != "procedural"]
-        for older, newer in similar_pairs(stated):
+        for older, newer in self.similar_pairs(stated):
             is_open = not self.gone & {older.path, newer.path}
             is_open = is_open and {older.id, newer.id} not in self.declined
             if is_open and not self.follow_verdict(older, newer):
@@ -16671,6 +16754,28 @@ class Consolidation(Revision):
         if behind:
             self.note("counted", f"the use counts of {counted(len(behind), 'page')}", *behind)
 
+    @staticmethod
+    def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
+        """The memories of each change that the user undid, which is not made again."""
+        undone = (report for report in reports_of(log) if report.undone)
+        return {frozenset(change.ids) for report in undone for change in report.changes}
+
+    def similar_pairs(self, memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
+        """Each in the order given. Only those that share one of their rarest terms are compared."""
+        terms = [terms_of(memory.text[:1000]) for memory in memories]
+        having = collections.defaultdict(list)
+        for number, own in enumerate(terms):
+            for term in own:
+                having[term].append(number)
+        for number, own in enumerate(terms):
+            rarest = sorted((having[term] for term in own if len(having[term]) > 1), key=len)
+            others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
+            similar = sorted(other for other in others if are_similar(own, terms[other]))
+            if len(similar) <= self.LONGEST_SERIES:
+                yield from (
+                    (memories[other], memories[number]) for other in similar if other < number
+                )
+
 
 def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
     with exclusively(wiki.store, "consolidation"):
@@ -16682,6 +16787,10 @@ def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
 
 def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
     """Global memories go by time alone, since no session is theirs."""
+
+    def sessions_since(scope: Scope, at: int) -> int:
+        return sum(card["worked"] > at for card in scope.sessions())
+
     log = MemoryLog(scope.store, scope.members)
     runs = [e for e in log.entries["revision"] if e["report"]["job"] == "consolidate"]
     if not settings.auto or not (runs or log.entries["added"]):
@@ -16690,10 +16799,6 @@ def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
     if now_ms() - last < settings.hours * 60 * MINUTE:
         return False
     return scope.id == GLOBAL or sessions_since(scope, last if runs else 0) >= settings.sessions
-
-
-def sessions_since(scope: Scope, at: int) -> int:
-    return sum(card["worked"] > at for card in scope.sessions())
 
 
 def forget_sweep(wiki: Wiki, scope: Scope, dry_run: bool) -> tuple[Report, list[str]]:
@@ -16717,13 +16822,13 @@ def is_called(memory: Memory, name: str) -> bool:
     return name in (memory.id, memory.path, memory.path[:-3]) or text_id(name) == memory.id
 
 
-def memories_matching(memories: list[Memory], words: str) -> list[Memory]:
-    named = [memory for memory in memories if is_called(memory, words)]
-    return named or [m for m in memories if words and words.casefold() in m.text.casefold()]
-
-
 def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
     """By its id, its page, or words that only it has."""
+
+    def memories_matching(memories: list[Memory], words: str) -> list[Memory]:
+        named = [memory for memory in memories if is_called(memory, words)]
+        return named or [m for m in memories if words and words.casefold() in m.text.casefold()]
+
     memories = wiki.memories([*scope.members, GLOBAL], dead_too=True)
     words = wanted.strip()
     if not (found := memories_matching(memories, words)):
@@ -16742,28 +16847,8 @@ BRIDGE_BLOCK = lazy_pattern(rf"(?s)\n?{BRIDGE_START}(?:(?!{BRIDGE_START}).)*?{BR
 # It loads no more of MEMORY.md than this.
 CLAUDE_LINES = 200
 CLAUDE_BYTES = 25_000
-INDEX_LINE = lazy_pattern(r"\[[^\]]*\]\([^():]*\.md\)")
 CODEX_KNOWLEDGE = lazy_pattern(r"(?i)preference|profile|knowledge|failure|tips")
 CODEX_FOLDER = lazy_pattern(r"(?m)^(?:applies_to: *cwd=|cwd: *)([^;\n]+)")
-
-
-def claude_memory_folder(root: str) -> Path:
-    """Named after the main checkout, in UTF-16 units, with Java's hash where that is long."""
-    installer = INSTALLERS["claude-code"]
-    settings = as_dict(parse_object(read_file(str(installer.path()))))
-    if moved := first_text(settings, "autoMemoryDirectory"):
-        return Path(native_path(os.path.expanduser(moved)))
-    checkout = find_roots(root)[1]
-    path = plain_path(Repository(checkout).main_root if checkout else root)
-    units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
-    name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
-    if len(name) > 200:
-        code = functools.reduce(lambda code, unit: (code * 31 + unit) % 2**32, units, 0)
-        number = min(code, 2**32 - code)
-        digits = "0123456789abcdefghijklmnopqrstuvwxyz"
-        places = (digits[number // 36**place % 36] for place in reversed(range(6)))
-        name = f"{name[:200]}-{''.join(places).lstrip('0')}"
-    return Path(native_path(str(installer.path().parent / "projects" / name / "memory")))
 
 
 def notes_in(text: str) -> Iterator[tuple[str, str]]:
@@ -16789,22 +16874,15 @@ def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
     return memory
 
 
-def claude_memories(folder: Path) -> Iterator[Memory]:
-    for name, entry in sorted(page_files(str(folder)), key=lambda found: found[0]):
-        page = load_page("", name, entry.path)
-        if name.lower() == "memory.md":
-            notes = (note for _, note in notes_in(BRIDGE_BLOCK.sub("\n", page.body)))
-            own = (note for note in notes if not INDEX_LINE.match(note))
-            yield from (foreign_memory(page, "claude-code", note) for note in own)
-        elif text := page.body.strip() or first_text(page.fields, "description"):
-            about = as_dict(page.fields.get("metadata")) | page.fields
-            memory = foreign_memory(page, "claude-code", text, first_text(about, "type").lower())
-            memory.topic = digest(f"claude-code {name}", 6)  # a later version replaces this one
-            yield memory
-
-
 def codex_memories(scope: Scope) -> Iterator[Memory]:
     """Codex keeps all projects together. Only what it filed under this one, or none, is taken."""
+
+    def is_about_project(group: str, scope: Scope) -> bool:
+        if not (named := CODEX_FOLDER.search(group)):
+            return True
+        folders = re.split(r", | and (?:cwd=)?", named[1])
+        return any(Project(scope.store, folder.strip(" `")).id == scope.id for folder in folders)
+
     for name in ("memory_summary.md", "MEMORY.md", "raw_memories.md"):
         file = native_path(os.path.join(CODEX.folder(), "memories", name))
         if not os.path.isfile(file):
@@ -16813,13 +16891,6 @@ def codex_memories(scope: Scope) -> Iterator[Memory]:
         for group in re.split(r"(?mi)^(?=# Task Group|## Thread)", page.body):
             if is_about_project(group, scope):
                 yield from memories_in_group(page, group)
-
-
-def is_about_project(group: str, scope: Scope) -> bool:
-    if not (named := CODEX_FOLDER.search(group)):
-        return True
-    folders = re.split(r", | and (?:cwd=)?", named[1])
-    return any(Project(scope.store, folder.strip(" `")).id == scope.id for folder in folders)
 
 
 def memories_in_group(page: Page, group: str) -> Iterator[Memory]:
@@ -16859,13 +16930,15 @@ class ClaudeMemoryFile(SettingsFile):
 
 
 class Bridge:
+    INDEX_LINE = lazy_pattern(r"\[[^\]]*\]\([^():]*\.md\)")
+
     def __init__(self, wiki: Wiki, scope: Scope) -> None:
         if not scope.checkout.root:
             raise AiMemoryError("the bridge works on this folder's project; run it there")
         self.wiki = wiki
         self.scope = scope
         self.store = scope.store
-        self.folder = claude_memory_folder(scope.checkout.root)
+        self.folder = self.claude_memory_folder(scope.checkout.root)
 
     def shared(self) -> list[Memory]:
         """All but what Claude Code has from itself."""
@@ -16879,7 +16952,7 @@ class Bridge:
         erasures = Erasures(self.store)
         ours = (marker for marker in erasures.markers if marker["sum"] == digest(self.scope.id))
         purged = {name for marker in ours for name in marker.get("memories", ())}
-        found = [*claude_memories(self.folder), *codex_memories(self.scope)]
+        found = [*self.claude_memories(self.folder), *codex_memories(self.scope)]
         since = iso_time(erasures.purged_at(self.scope.id))
         allowed = (m for m in found if erasures.removed_from(m.text) == m.text and m.date > since)
         return {text_id(m.text): m for m in allowed if text_id(m.text) not in purged}
@@ -16918,6 +16991,40 @@ class Bridge:
             file.save(backs_up=BRIDGE_START not in file.text)
         return file, shown
 
+    @staticmethod
+    def claude_memory_folder(root: str) -> Path:
+        """Named after the main checkout, in UTF-16 units, with Java's hash where that is long."""
+        installer = INSTALLERS["claude-code"]
+        settings = as_dict(parse_object(read_file(str(installer.path()))))
+        if moved := first_text(settings, "autoMemoryDirectory"):
+            return Path(native_path(os.path.expanduser(moved)))
+        checkout = find_roots(root)[1]
+        path = plain_path(Repository(checkout).main_root if checkout else root)
+        units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
+        name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
+        if len(name) > 200:
+            code = functools.reduce(lambda code, unit: (code * 31 + unit) % 2**32, units, 0)
+            number = min(code, 2**32 - code)
+            digits = "0123456789abcdefghijklmnopqrstuvwxyz"
+            places = (digits[number // 36**place % 36] for place in reversed(range(6)))
+            name = f"{name[:200]}-{''.join(places).lstrip('0')}"
+        return Path(native_path(str(installer.path().parent / "projects" / name / "memory")))
+
+    def claude_memories(self, folder: Path) -> Iterator[Memory]:
+        for name, entry in sorted(page_files(str(folder)), key=lambda found: found[0]):
+            page = load_page("", name, entry.path)
+            if name.lower() == "memory.md":
+                notes = (note for _, note in notes_in(BRIDGE_BLOCK.sub("\n", page.body)))
+                own = (note for note in notes if not self.INDEX_LINE.match(note))
+                yield from (foreign_memory(page, "claude-code", note) for note in own)
+            elif text := page.body.strip() or first_text(page.fields, "description"):
+                about = as_dict(page.fields.get("metadata")) | page.fields
+                memory = foreign_memory(
+                    page, "claude-code", text, first_text(about, "type").lower()
+                )
+                memory.topic = digest(f"claude-code {name}", 6)  # a later version replaces this one
+                yield memory
+
 
 def renew_our_block(wiki: Wiki, scope: Scope) -> None:
     """After a purge. Claude Code's file is touched only if the user has had us write there."""
@@ -16942,11 +17049,7 @@ def run_bridges(wiki: Wiki, scope: Scope) -> None:
 
 ProviderJob = tuple[type[Provider], "Callable[[Wiki, Any], None]"]
 
-SUMMARIES_PER_RUN = 3
-VERDICTS_PER_RUN = 10
-BATCHES_PER_RUN = 20
 MODEL_SECTIONS = ("State", "Next steps", "Open questions", "Decisions", "Tried and failed")
-ACCOUNT_WORDS = "user agent task turn current last session repository files earlier history"
 MODEL_HEADING = lazy_pattern(rf"(?i)[#*\d. -]*({'|'.join(MODEL_SECTIONS)})\**(?::\**|\Z)")
 SUMMARY_INSTRUCTIONS = """\
 You get the record of a coding session. Write notes for the agent that takes the work over.
@@ -16963,6 +17066,7 @@ one stands. "compatible": both can hold. "unsure": you cannot tell."""
 
 def summary_items(answer: str, record: str) -> list[tuple[str, str]]:
     """Each line that the record bears out, with its section. None can be a goal or a constraint."""
+    ACCOUNT_WORDS = "user agent task turn current last session repository files earlier history"
     items = {}
     section = ""
     known = terms_in(record) - terms_in(" ".join((*MODEL_SECTIONS, ACCOUNT_WORDS)))
@@ -17003,6 +17107,7 @@ def summarise(wiki: Wiki, llm: Llm, card: Card) -> None:
 
 def summarise_sessions(wiki: Wiki, llm: Llm) -> None:
     """Those that worked in the last day and are now at rest. Imported history costs nothing."""
+    SUMMARIES_PER_RUN = 3
     since = now_ms() - DAY
     store = wiki.store
     query = "SELECT DISTINCT project FROM pages WHERE CAST(revision AS INT) > ?"
@@ -17027,6 +17132,7 @@ def summarise_sessions(wiki: Wiki, llm: Llm) -> None:
 
 def judge_disputes(wiki: Wiki, llm: Llm) -> None:
     """Each pair that consolidation flagged is asked about once. Consolidation does the rest."""
+    VERDICTS_PER_RUN = 10
     store = wiki.store
     left = VERDICTS_PER_RUN
     for scope in all_scopes(store):
@@ -17083,6 +17189,7 @@ def embed_batch(wiki: Wiki, embedder: Embedder, pages: Iterator[sqlite3.Row]) ->
 
 def embed_pages(wiki: Wiki, embedder: Embedder) -> None:
     """Newest first. The page of a session that is in mid-turn changes too often."""
+    BATCHES_PER_RUN = 20
     query = (
         "SELECT * FROM pages WHERE id NOT IN (SELECT page FROM vectors WHERE space = ?)"
         " AND stamp != ''"
@@ -17111,11 +17218,9 @@ def consult_providers(wiki: Wiki, jobs: list[ProviderJob]) -> None:
 # --- Maintenance: all the slow work that hooks leave for later ------------------------------------
 
 
-PAGES_CHECKED_EVERY = 60 * MINUTE  # all of them, by the runs that hooks start
-
-
 def maintain(wiki: Wiki, is_thorough: bool = True) -> int:
     """Do what hooks leave for later. Returns how many session pages were written."""
+    PAGES_CHECKED_EVERY = 60 * MINUTE  # all of them, by the runs that hooks start
     store = wiki.store
     store.check_format()
     with exclusively(store, "maintain", 600):
@@ -17232,7 +17337,6 @@ def mend_store(wiki: Wiki, is_thorough: bool) -> None:
 
 # --- Erasure: taking a text or a project out of every file, for good ------------------------------
 
-SHORTEST_ERASURE = 6  # letters. A shorter text would match where it was never meant
 UNREACHABLE = (
     "archives that `backup` made before now",
     "the git history of a `sync` remote, and our copy of it and other machines until they sync",
@@ -17242,7 +17346,6 @@ UNREACHABLE = (
     "names of folders, and images and other attachments that aren't text",
     "anything that says the same in other words",
 )
-MODEL_LINE = lazy_pattern(r"(?m)^- Model-written: .*\n")
 
 
 class Erasure(msgspec.Struct):
@@ -17287,6 +17390,7 @@ def titled_texts(wiki: Wiki) -> Iterator[tuple[str, str]]:
 
 def text_erasure(wiki: Wiki, texts: list[str]) -> Erasure:
     """Of these texts, wherever they stand."""
+    SHORTEST_ERASURE = 6  # letters. A shorter text would match where it was never meant
     store = wiki.store
     phrases = [erasable_words(text) for text in texts]
     # One Chinese or Japanese letter says about as much as three Latin ones.
@@ -17478,25 +17582,10 @@ def redact_store(wiki: Wiki) -> int:
     return apply_erasures(store)
 
 
-def is_purged_page(file: Path, purged_at: int, is_first_pass: bool, newer: set[str]) -> bool:
-    page = load_page("", file.name, str(file))
-    is_generated = "session_id" in page.fields or "source_session" in page.fields
-    if is_generated and page.date < iso_time(purged_at):
-        return True
-    margin = 2 * DAY if page.date.endswith("T00:00:00Z") else 0  # a bare date, in any time zone
-    is_dated_before = page.date <= iso_time(purged_at - margin)
-    seems_older = is_dated_before or file.stat().st_mtime * 1000 <= purged_at
-    return is_first_pass and seems_older and file_digest(str(file)) not in newer
-
-
-def is_from_before(entry: Json, at: int) -> bool:
-    """One whose time is damaged may be."""
-    since = as_dict(entry.get("card")).get("began") or entry.get("at")
-    return not isinstance(since, int) or since <= at
-
-
 class Eraser:
     """Brings files in line with the markers. Hooks may append to a log meanwhile."""
+
+    MODEL_LINE = lazy_pattern(r"(?m)^- Model-written: .*\n")
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -17548,7 +17637,7 @@ class Eraser:
         is_retold = self.clean_summaries(project)
         newer = pages_since_purge(self.store, project) if purged_at else set()
         for page in self.files("pages", project):
-            is_purged = purged_at and is_purged_page(page, purged_at, is_new, newer)
+            is_purged = purged_at and self.is_purged_page(page, purged_at, is_new, newer)
             if is_purged or self.is_of_erased_session(page):
                 self.count += 1
                 page.unlink()
@@ -17567,7 +17656,7 @@ class Eraser:
     def tells_of_erased(self, entry: Json, project: str) -> bool:
         """Whether it is a project's line about an erased session, or one about a purged project."""
         if entry.get("kind") in ("repository", "merge", "rename", "folder"):
-            return is_from_before(entry, self.erasures.purged_at(first_text(entry, "project")))
+            return self.is_from_before(entry, self.erasures.purged_at(first_text(entry, "project")))
         if not self.sessions or entry.get("kind") not in ("card", "use", "page", "seen"):
             return False
         name = first_text(as_dict(entry.get("card")) or entry, "session")
@@ -17576,11 +17665,11 @@ class Eraser:
         if task in self.heirs and entry["kind"] == "page":
             return True
         until = self.sessions[task]["at"] if task in self.sessions else 0
-        return is_from_before(entry, max(until, self.erasures.purged_at(project, name)))
+        return self.is_from_before(entry, max(until, self.erasures.purged_at(project, name)))
 
     def cleaned(self, entry: Json) -> Json:
         entry = self.erasures.removed_from_entry(entry)
-        if self.redacted_at and is_from_before(entry, self.redacted_at):
+        if self.redacted_at and self.is_from_before(entry, self.redacted_at):
             entry = with_texts(entry, TEXT_FIELDS, lambda text: fitted(redacted(text), text))
         card = as_dict(entry.get("card"))
         headings = (marker["heading"] for marker in self.sessions.values())
@@ -17623,7 +17712,9 @@ class Eraser:
         entry = parse_object(line)
         if entry is None:  # torn, so of no use to anyone
             return b"" if line.strip() and self.may_hold_erased(line, purged_at) else line
-        if (purged_at and is_from_before(entry, purged_at)) or self.tells_of_erased(entry, project):
+        if (purged_at and self.is_from_before(entry, purged_at)) or self.tells_of_erased(
+            entry, project
+        ):
             return b""
         if is_retold and self.is_summary_from_before(entry):
             return b""
@@ -17653,7 +17744,7 @@ class Eraser:
         is_named_by_us = SESSION_PAGE_NAME.fullmatch(file.name)
         name = file.name if is_named_by_us else self.erasures.removed_from(file.name)
         if is_retold:
-            clean = MODEL_LINE.sub("", clean)
+            clean = self.MODEL_LINE.sub("", clean)
         if clean != text and is_untouched(file):  # its title and summary may hold cut copies
             clean = re.sub(r"(?m)^revision: .*\n", "", clean, count=1)  # so it is written again
         if (clean, name) != (text, file.name):
@@ -17715,6 +17806,23 @@ class Eraser:
         for log in local.glob("errors.jsonl"):
             self.clean_log(log, 0)
 
+    @staticmethod
+    def is_purged_page(file: Path, purged_at: int, is_first_pass: bool, newer: set[str]) -> bool:
+        page = load_page("", file.name, str(file))
+        is_generated = "session_id" in page.fields or "source_session" in page.fields
+        if is_generated and page.date < iso_time(purged_at):
+            return True
+        margin = 2 * DAY if page.date.endswith("T00:00:00Z") else 0  # a bare date, in any time zone
+        is_dated_before = page.date <= iso_time(purged_at - margin)
+        seems_older = is_dated_before or file.stat().st_mtime * 1000 <= purged_at
+        return is_first_pass and seems_older and file_digest(str(file)) not in newer
+
+    @staticmethod
+    def is_from_before(entry: Json, at: int) -> bool:
+        """One whose time is damaged may be."""
+        since = as_dict(entry.get("card")).get("began") or entry.get("at")
+        return not isinstance(since, int) or since <= at
+
 
 class ValueEraser(Eraser):
     """Blanks known values where they stand, and nothing else."""
@@ -17759,7 +17867,7 @@ class ValueEraser(Eraser):
         text = file.read_bytes().decode("utf-8", "surrogateescape")
         fields = load_page("", file.name, str(file)).fields
         if is_untouched(file) or {"title", "date"} <= fields.keys():
-            clean = with_valid_matter(without_known(text))
+            clean = self.with_valid_matter(without_known(text))
             if is_untouched(file) and clean != text:  # it is written again, without cut copies
                 clean = re.sub(r"(?m)^revision: .*\n", "", clean, count=1)
             name = self.cleaned_name(file.name)
@@ -17768,12 +17876,12 @@ class ValueEraser(Eraser):
             if (clean, name) != (text, file.name):
                 self.rewrite_page(file, clean, name, ("utf-8", "surrogateescape"))
 
-
-def with_valid_matter(page: str) -> str:
-    """In YAML, a value that opens with a bracket is a list."""
-    matter = FRONT_MATTER.match(page)
-    end = matter.end() if matter else 0
-    return page[:end].replace(f": {REDACTED}", ": (REDACTED)") + page[end:]
+    @staticmethod
+    def with_valid_matter(page: str) -> str:
+        """In YAML, a value that opens with a bracket is a list."""
+        matter = FRONT_MATTER.match(page)
+        end = matter.end() if matter else 0
+        return page[:end].replace(f": {REDACTED}", ": (REDACTED)") + page[end:]
 
 
 def sweep_known_values(store: Store, received: Sequence[str] = ()) -> None:
@@ -17811,6 +17919,13 @@ def sweep_known_values(store: Store, received: Sequence[str] = ()) -> None:
 
 def apply_erasures(store: Store) -> int:
     """Safe to repeat, and to kill. Returns how many files were changed or removed."""
+
+    def erase_in_copy(store: Store, replaced: Store) -> None:
+        """What a restore has set aside is a store in plain files, and ours to clean."""
+        for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):
+            replace_file(replaced.path("journal", ".erased", markers.name), markers.read_bytes())
+        Eraser(replaced).run()
+
     eraser = Eraser(store)
     if not eraser.erasures.markers:
         return 0
@@ -17825,17 +17940,7 @@ def apply_erasures(store: Store) -> int:
     return count
 
 
-def erase_in_copy(store: Store, replaced: Store) -> None:
-    """What a restore has set aside is a store in plain files, and ours to clean."""
-    for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):
-        replace_file(replaced.path("journal", ".erased", markers.name), markers.read_bytes())
-    Eraser(replaced).run()
-
-
 # --- History: the agents' transcripts from before our hooks ---------------------------------------
-
-
-LINES_TO_ORIGIN = 500
 
 
 class DamagedTranscript(AiMemoryError):
@@ -17869,6 +17974,7 @@ def open_transcript(path: Path) -> Iterator[BinaryIO]:
 
 
 def origin_of(path: Path) -> Origin | None:
+    LINES_TO_ORIGIN = 500
     with open_transcript(path) as file:
         if file.readline(4096).strip(b"\xef\xbb\xbf \r\n") == b"{":
             return gemini_origin(path, as_dict(parse_object(b"{" + file.read(LONGEST_DOCUMENT))))
@@ -17986,7 +18092,8 @@ class OpenCodeSession(PastSession):
             query = "SELECT data FROM part WHERE message_id = ? ORDER BY id"
             parts = [as_dict(parse_object(part[0])) for part in self.db.execute(query, [row["id"]])]
             found = map(
-                tools.storable, opencode_events(as_dict(parse_object(row["data"])), parts, tools)
+                tools.storable,
+                self.opencode_events(as_dict(parse_object(row["data"])), parts, tools),
             )
             at = row["time_created"]
             events += (
@@ -17994,27 +18101,28 @@ class OpenCodeSession(PastSession):
             )
         session.merge_from_start(events)
 
+    def opencode_events(
+        self, message: Json, parts: list[Json], tools: ToolCalls
+    ) -> Iterator[Event]:
+        own = [part for part in parts if not (part.get("synthetic") or part.get("ignored"))]
+        if message.get("role") == "user":
+            yield from prompt_events(text_of(blocks_of_type(own, "text")))
+            return
+        for part in own:
+            if part.get("type") == "tool":
+                yield from opencode_call(part, tools)
+            elif part.get("type") == "text" and message.get("summary") is not True:
+                yield from reply_events(text_of(part))
+        yield from self.opencode_ending(message)
 
-def opencode_events(message: Json, parts: list[Json], tools: ToolCalls) -> Iterator[Event]:
-    own = [part for part in parts if not (part.get("synthetic") or part.get("ignored"))]
-    if message.get("role") == "user":
-        yield from prompt_events(text_of(blocks_of_type(own, "text")))
-        return
-    for part in own:
-        if part.get("type") == "tool":
-            yield from opencode_call(part, tools)
-        elif part.get("type") == "text" and message.get("summary") is not True:
-            yield from reply_events(text_of(part))
-    yield from opencode_ending(message)
-
-
-def opencode_ending(message: Json) -> Iterator[Event]:
-    if error := as_dict(message.get("error")):
-        said = as_dict(error.get("data"))
-        failure = failure_event(first_text(said, "message"), str(said.get("statusCode", "")))
-        yield stop_event("interrupt") if error.get("name") == "MessageAbortedError" else failure
-    elif message.get("finish") == "stop":
-        yield stop_event("done")
+    @staticmethod
+    def opencode_ending(message: Json) -> Iterator[Event]:
+        if error := as_dict(message.get("error")):
+            said = as_dict(error.get("data"))
+            failure = failure_event(first_text(said, "message"), str(said.get("statusCode", "")))
+            yield stop_event("interrupt") if error.get("name") == "MessageAbortedError" else failure
+        elif message.get("finish") == "stop":
+            yield stop_event("done")
 
 
 def opencode_call(part: Json, tools: ToolCalls) -> list[Event]:
@@ -18218,13 +18326,9 @@ def handoff_from_transcript(store: Store, path: Path, is_full: bool) -> str:
 # --- The Rust ai-memory: bringing over its pages, sessions and handoffs, by reading alone ---------
 
 RUST_DATABASE = os.path.join("db", "memory.sqlite")
-NOT_RUST_PAGES = lazy_pattern(r"_meta\.md\Z|log(?:-\d{4}-\d\d)?\.md\Z|_lint/|_pending/")
-LISTED_LINK = lazy_pattern(r"(?m)^(?:#.*|[ \t]*[-*] \[.*\].*)$")  # or a heading
 RUST_PROJECTS = """
 SELECT p.id, p.workspace_id, w.name AS workspace, p.name AS project, p.repo_path
 FROM projects p JOIN workspaces w ON w.id = p.workspace_id"""
-RUST_SESSIONS = "SELECT * FROM sessions WHERE project_id = ? ORDER BY started_at"
-RUST_OBSERVATIONS = "SELECT * FROM observations WHERE session_id = ? ORDER BY created_at, id"
 RUST_HANDOFFS = """
 SELECT * FROM handoffs WHERE project_id = ? AND state = 'open'
 ORDER BY from_session_id IS NULL, created_at"""
@@ -18255,23 +18359,13 @@ def database_copy(file: str) -> Iterator[sqlite3.Connection]:
     raise AiMemoryError(f"{file} keeps changing; stop the Rust ai-memory's server and try again")
 
 
-def observed_events(row: Json) -> list[Event]:
-    """Its tool events are left out: they hold neither the command nor the file."""
-    body = first_text(row, "body")
-    if row["kind"] == "user-prompt":
-        events = prompt_events(body or first_text(row, "title"))
-    elif row["kind"] == "stop":
-        events = [*reply_events(body), stop_event("done")]
-    elif row["kind"] == "post-compaction":
-        events = summary_events(body, "compact")
-    else:
-        return []
-    at = row["created_at"] // 1000
-    return [{**e, "id": digest(f"{row['id'].hex()} {e['kind']}"), "at": at} for e in events]
-
-
 class RustImport:
     """One import. `outcomes` counts what became of each page, session and handoff."""
+
+    NOT_RUST_PAGES = lazy_pattern(r"_meta\.md\Z|log(?:-\d{4}-\d\d)?\.md\Z|_lint/|_pending/")
+    LISTED_LINK = lazy_pattern(r"(?m)^(?:#.*|[ \t]*[-*] \[.*\].*)$")  # or a heading
+    RUST_SESSIONS = "SELECT * FROM sessions WHERE project_id = ? ORDER BY started_at"
+    RUST_OBSERVATIONS = "SELECT * FROM observations WHERE session_id = ? ORDER BY created_at, id"
 
     def __init__(self, store: Store, folder: str, dry_run: bool) -> None:
         self.store = store
@@ -18336,7 +18430,7 @@ class RustImport:
 
     def import_project(self, pages: Path, about: Json) -> None:
         name = qualified(first_text(about, "workspace"), first_text(about, "project") or pages.name)
-        sessions = self.rows(RUST_SESSIONS, about.get("id"))
+        sessions = self.rows(self.RUST_SESSIONS, about.get("id"))
         checkout = self.checkout_for(name, first_text(about, "repo_path"), sessions)
         if not allows_capture(checkout):
             self.problems.append(f"{name}: {checkout.problem or 'capture is off there'}")
@@ -18346,9 +18440,9 @@ class RustImport:
         self.projects.append({"name": scrub(name, 100), "id": scope.id, "folder": root})
         self.import_pages(scope, name, pages)
         for row in sessions:
-            observed = self.rows(RUST_OBSERVATIONS, row["id"])
+            observed = self.rows(self.RUST_OBSERVATIONS, row["id"])
             with contextlib.nullcontext() if self.dry_run else Listening(None):
-                events = [event for each in observed for event in observed_events(each)]
+                events = [event for each in observed for event in self.observed_events(each)]
             outcome = "skipped (no prompt)"
             if any(event["kind"] == "prompt" for event in events):
                 outcome = self.import_session(scope, row["agent_kind"], row["id"], events)
@@ -18363,7 +18457,7 @@ class RustImport:
         entries = (e for member in scope.members for e in read_log(self.store, member, WIKI_LOG))
         earlier = {mark for e in entries if e["kind"] == "import" for mark in e["marks"]}
         for path, entry in sorted(page_files(str(pages)), key=lambda found: found[0]):
-            if not NOT_RUST_PAGES.match(path):
+            if not self.NOT_RUST_PAGES.match(path):
                 try:
                     outcome = self.import_page(
                         scope, load_page(pages.name, path, entry.path), earlier
@@ -18376,7 +18470,7 @@ class RustImport:
     def reason_to_skip(self, scope: Scope, page: Page) -> str:
         if page.problem or not page.body.strip():
             raise AiMemoryError(page.problem or "it is empty")
-        if page.path == "index.md" and not LISTED_LINK.sub("", page.body).strip():
+        if page.path == "index.md" and not self.LISTED_LINK.sub("", page.body).strip():
             return "a generated index"  # since its version 2
         return "purged" if self.is_purged(scope, parse_time(page.date)) else ""
 
@@ -18474,45 +18568,49 @@ class RustImport:
                 choose_handoff(offer, card)
         return outcome
 
+    @staticmethod
+    def observed_events(row: Json) -> list[Event]:
+        """Its tool events are left out: they hold neither the command nor the file."""
+        body = first_text(row, "body")
+        if row["kind"] == "user-prompt":
+            events = prompt_events(body or first_text(row, "title"))
+        elif row["kind"] == "stop":
+            events = [*reply_events(body), stop_event("done")]
+        elif row["kind"] == "post-compaction":
+            events = summary_events(body, "compact")
+        else:
+            return []
+        at = row["created_at"] // 1000
+        return [{**e, "id": digest(f"{row['id'].hex()} {e['kind']}"), "at": at} for e in events]
+
 
 # --- Sync: the journal and the wiki, exchanged through a git remote -------------------------------
 
 SYNC_BRANCH = "refs/heads/ai-memory"
 SYNC_CLOCKS = "journal/.synced/"  # a log for each machine, which grows with each of its pushes
-SYNC_ERASURES = "journal/.erased/"
-GIT_SETTINGS = (
-    f"core.hooksPath={os.devnull}",
-    "core.ignoreCase=false",
-    "core.longPaths=true",
-    "core.fsync=all",
-    "gc.autoDetach=false",
-    "maintenance.autoDetach=false",
-)
-NO_PROMPTS = {
-    "GIT_TERMINAL_PROMPT": "0",
-    "GCM_INTERACTIVE": "never",
-    "SSH_ASKPASS_REQUIRE": "never",
-}
 UNATTENDED_SECONDS = 600  # for a `sync` that a script runs
 SYNC_INTERVAL = 5 * MINUTE  # of the server's
-FEWEST_LOST = 2  # pages of a store, for their loss to look like an accident
-FEWEST_LOST_IN_PROJECT = 5
-# A remote that can't be reached fails before these steps, and one that refuses us after them.
-DAMAGED_REPOSITORY = lazy_pattern(r"\Agit (?!ls-remote|push)\S+ failed|sync\.git is damaged")
-GIT_LOCATIONS = lazy_pattern(r"GIT_(?:.*DIR.*|WORK_TREE|INDEX_FILE|NAMESPACE|QUARANTINE_PATH)")
-# Nothing hidden travels, except the wiki's archive and the journal's own folders.
-SYNCED_PATH = lazy_pattern(
-    rf"journal/FORMAT|(?:journal(?:/\.(?!(?i:git))\w+)?|pages)"
-    rf"(?:/[^./\\\0-\x1f][^/\\\0-\x1f]*|/\{ARCHIVE}(?=/))+\.[A-Za-z0-9]+"
-)
-BOOKKEEPING = lazy_pattern(r"(?:date|confirmed|confidence|uses|source_\w+)\Z")
-USE_COUNT = rb"(?m)^uses: .*\n"
 
 Tree = dict[str, tuple[str, int]]  # path: its blob's id and size
 
 
 class Transport:
     """The user's git, with no work tree: no filter, attribute or line-ending rule sees a file."""
+
+    GIT_SETTINGS = (
+        f"core.hooksPath={os.devnull}",
+        "core.ignoreCase=false",
+        "core.longPaths=true",
+        "core.fsync=all",
+        "gc.autoDetach=false",
+        "maintenance.autoDetach=false",
+    )
+    NO_PROMPTS = {
+        "GIT_TERMINAL_PROMPT": "0",
+        "GCM_INTERACTIVE": "never",
+        "SSH_ASKPASS_REQUIRE": "never",
+    }
+    GIT_LOCATIONS = lazy_pattern(r"GIT_(?:.*DIR.*|WORK_TREE|INDEX_FILE|NAMESPACE|QUARANTINE_PATH)")
 
     def __init__(self, store: Store, remote: str, seconds: float | None) -> None:
         """With `seconds`, nobody is there to be asked for a password, or to give up."""
@@ -18521,10 +18619,16 @@ class Transport:
         self.deadline = seconds and time.monotonic() + seconds
         if not (git := find_program("git")):
             raise AiMemoryError("sync needs git, which is not on the PATH; install it")
-        settings = (word for setting in GIT_SETTINGS for word in ("-c", setting))
+        settings = (word for setting in self.GIT_SETTINGS for word in ("-c", setting))
         self.command = [git, *settings, "--git-dir", plain_path(str(self.folder))]
-        self.env = {k: v for k, v in child_environment().items() if not GIT_LOCATIONS.fullmatch(k)}
-        self.env |= {"GIT_DEFAULT_HASH": "sha1", "LC_ALL": "C", **(NO_PROMPTS if seconds else {})}
+        self.env = {
+            k: v for k, v in child_environment().items() if not self.GIT_LOCATIONS.fullmatch(k)
+        }
+        self.env |= {
+            "GIT_DEFAULT_HASH": "sha1",
+            "LC_ALL": "C",
+            **(self.NO_PROMPTS if seconds else {}),
+        }
         make_folders(str(self.folder))
         for stale in self.folder.rglob("*.lock"):  # from a run that was killed
             stale.unlink()
@@ -18607,13 +18711,6 @@ class Transport:
         return self.tree("refs/ours")
 
 
-def discard_repository(store: Store) -> None:
-    folder = Path(store.path("local", "sync.git"))
-    for file in folder.rglob("*"):
-        set_mode(str(file), 0o700)  # Windows won't remove git's read-only objects
-    shutil.rmtree(folder)
-
-
 def blob_id(data: bytes) -> str:
     return hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
 
@@ -18625,24 +18722,6 @@ def is_log(path: str) -> bool:
 def settled_part(path: str, data: bytes) -> bytes:
     """Of a log, only the whole lines: a hook may be writing the next. A power cut leaves zeros."""
     return data[: data.rfind(b"\n") + 1].replace(b"\0", b" ") if is_log(path) else data
-
-
-def lines_by_identity(log: bytes) -> dict[object, bytes]:
-    """A purge changes a line's text, but not its length."""
-    lines = log.splitlines(keepends=True)
-    return {(entry.get("id"), len(line)): line for line in lines for entry in timed_objects(line)}
-
-
-def is_in_archive(path: str) -> bool:
-    return f"/{ARCHIVE}/" in path
-
-
-def is_much_of(lost: list[str], pages: list[str]) -> bool:
-    """Whether it is more than half of a store's pages, or of a project's."""
-    if len(lost) >= FEWEST_LOST and 2 * len(lost) > len(pages):
-        return True
-    had, gone = (collections.Counter(p.split("/")[1] for p in paths) for paths in (pages, lost))
-    return any(n >= FEWEST_LOST_IN_PROJECT and 2 * n > had[project] for project, n in gone.items())
 
 
 def sync_state_path(store: Store) -> str:
@@ -18670,33 +18749,25 @@ def sync_by_itself(store: Store) -> None:
         store.warn(f"the automatic sync failed: {cause_of(error)}")
 
 
-def without_bookkeeping(page: bytes) -> object:
-    """A page without what differs when two machines write or confirm the same thing."""
-    with contextlib.suppress(ValueError):
-        fields, body = split_front_matter(page.decode("utf-8-sig"))
-        return body, {key: value for key, value in fields.items() if not BOOKKEEPING.match(key)}
-    return page
-
-
-def leads_outside(entry: Json) -> bool:
-    """Whether a log's entry gives a path as the name of a project or a session."""
-    parts = (entry, as_dict(entry.get("card")))
-    names = [part.get("project", "") for part in parts]
-    names += [part.get("session", "") for part in parts if entry.get("kind") != "open"]
-    return any(re.search(r"\.\.|\A(?:[/\\]|\w:)", str(name)) for name in names)
-
-
-def check_log(path: str, log: bytes) -> None:
-    if any(map(leads_outside, timed_objects(log))):
-        raise AiMemoryError(f"the remote's {path} leads out of the store; remove it there")
-
-
 class Sync:
     """Merges the remote's tip into the store, then pushes the store on top of that tip.
 
     `base` is what both last had in common. It is saved only after the files that it describes, so
     the worst that a kill leaves is a page in two versions.
     """
+
+    SYNC_ERASURES = "journal/.erased/"
+    FEWEST_LOST = 2  # pages of a store, for their loss to look like an accident
+    FEWEST_LOST_IN_PROJECT = 5
+    # A remote that can't be reached fails before these steps, and one that refuses us after them.
+    DAMAGED_REPOSITORY = lazy_pattern(r"\Agit (?!ls-remote|push)\S+ failed|sync\.git is damaged")
+    # Nothing hidden travels, except the wiki's archive and the journal's own folders.
+    SYNCED_PATH = lazy_pattern(
+        rf"journal/FORMAT|(?:journal(?:/\.(?!(?i:git))\w+)?|pages)"
+        rf"(?:/[^./\\\0-\x1f][^/\\\0-\x1f]*|/\{ARCHIVE}(?=/))+\.[A-Za-z0-9]+"
+    )
+    BOOKKEEPING = lazy_pattern(r"(?:date|confirmed|confidence|uses|source_\w+)\Z")
+    USE_COUNT = rb"(?m)^uses: .*\n"
 
     def __init__(self, store: Store, remote: str, seconds: float | None, answer: str = "") -> None:
         """`answer` is "delete" or "restore": what to do if many pages have gone."""
@@ -18724,9 +18795,9 @@ class Sync:
         try:
             self.exchange()
         except AiMemoryError as error:
-            if not DAMAGED_REPOSITORY.search(str(error)):
+            if not self.DAMAGED_REPOSITORY.search(str(error)):
                 raise
-            discard_repository(self.store)
+            self.discard_repository(self.store)
             self.exchange()
 
     def exchange(self) -> None:
@@ -18741,9 +18812,11 @@ class Sync:
                 tip, before = self.git.fetch(), tip
                 if tip == before or not tries_left:  # else another machine was quicker
                     raise
-        erasures = [blob for path, (blob, _) in self.base.items() if path.startswith(SYNC_ERASURES)]
+        erasures = [
+            blob for path, (blob, _) in self.base.items() if path.startswith(self.SYNC_ERASURES)
+        ]
         if erasures != self.state.get("erasures", []):
-            discard_repository(self.store)  # its objects hold the text that was erased
+            self.discard_repository(self.store)  # its objects hold the text that was erased
             self.state["erasures"] = erasures
             self.agree_on(self.base)
 
@@ -18765,7 +18838,9 @@ class Sync:
         parts = path.replace("%", "").split("/")
         if WINDOWS and any(UNPORTABLE.search(part.lstrip(".")) for part in parts):
             return False
-        if not (is_encodable(path) and SYNCED_PATH.fullmatch(path)) or parts[2:] == [FRONT_PAGE]:
+        if not (is_encodable(path) and self.SYNCED_PATH.fullmatch(path)) or parts[2:] == [
+            FRONT_PAGE
+        ]:
             return False
         return not self.is_blocked(path) and max(map(size_of, path.split("/"))) < 235
 
@@ -18786,7 +18861,7 @@ class Sync:
         self.report["skipped"] = [ESCAPES.sub("", path) for path in tree if path not in theirs]
         if self.has_gone_back(theirs):
             self.base = {}  # what that side lacks wasn't deleted
-        markers = (SYNC_ERASURES + log for log in list_folder(self.path(SYNC_ERASURES)))
+        markers = (self.SYNC_ERASURES + log for log in list_folder(self.path(self.SYNC_ERASURES)))
         is_unaware = any(self.size(path) > theirs.get(path, ("", 0))[1] for path in markers)
         self.note_purges(theirs)
         self.guard_against_loss(theirs)
@@ -18820,7 +18895,7 @@ class Sync:
 
     def note_purges(self, theirs: Tree) -> None:
         """What a purge removed is no accident, and must not be archived."""
-        logs = [path for path in theirs if path.startswith(SYNC_ERASURES)]
+        logs = [path for path in theirs if path.startswith(self.SYNC_ERASURES)]
         their_lines = b"\n".join(log for _, log in self.git.contents(theirs, logs)).splitlines()
         sides = (their_lines, store_wide_lines(self.store, ".erased"))
         known = [{(m["id"], m["sum"]) for m in entries_in(lines, ".erased")} for lines in sides]
@@ -18847,7 +18922,7 @@ class Sync:
         pages = self.guarded_pages()
         kept = {blob for blob, _ in has.values()}  # in the archive, or under another name
         lost = [p for p in pages if p not in has and p in other and self.base[p][0] not in kept]
-        if is_much_of(lost, pages):
+        if self.is_much_of(lost, pages):
             raise AiMemoryError(
                 f"{len(lost):,} of {counted(len(pages), 'page')} have gone {side}, so nothing"
                 " was synced. `sync --restore` brings them back, and `sync --confirm` deletes"
@@ -18879,11 +18954,11 @@ class Sync:
     def receive_pages(self, theirs: Tree) -> None:
         """Nothing is ever removed from the archive, except by a purge."""
         self.stamp = archive_stamp()
-        self.archived = {blob for path, (blob, _) in theirs.items() if is_in_archive(path)}
+        self.archived = {blob for path, (blob, _) in theirs.items() if self.is_in_archive(path)}
         with exclusively(self.store, "indexing", 600), exclusively(self.store, "writing"):
             ours = {path for path in self.files() if path.startswith("pages/")}
             lacking = (self.base.keys() & ours) - theirs.keys()
-            deleted = sorted(path for path in lacking if not is_in_archive(path))
+            deleted = sorted(path for path in lacking if not self.is_in_archive(path))
             self.remove_those(deleted, self.is_unedited)
             self.take_pages(theirs, ours)
             self.remove_those(deleted, self.is_archived)
@@ -18901,7 +18976,7 @@ class Sync:
     def archive(self, path: str) -> None:
         project = path.split("/")[1]
         page = self.read(path)
-        is_kept = is_in_archive(path) or blob_id(page) in self.archived
+        is_kept = self.is_in_archive(path) or blob_id(page) in self.archived
         if not (is_kept or is_torn(path, page) or project in self.purged) and path.count("/") > 1:
             archive_file(self.store, project, Path(self.path(path)), self.stamp)
         elif not is_kept and path.count("/") == 1:  # it stands beside the projects' folders
@@ -18919,9 +18994,9 @@ class Sync:
         project, _, below = path.removeprefix("pages/").partition("/")
         stamps = sorted(Path(self.path(f"pages/{project}/{ARCHIVE}")).glob("*"), reverse=True)
         last = next(filter(None, (read_file(str(stamp / below)) for stamp in stamps)), b"")
-        return bool(re.search(USE_COUNT, page)) and re.sub(USE_COUNT, b"", last) == re.sub(
-            USE_COUNT, b"", page
-        )
+        return bool(re.search(self.USE_COUNT, page)) and re.sub(
+            self.USE_COUNT, b"", last
+        ) == re.sub(self.USE_COUNT, b"", page)
 
     def is_unedited(self, path: str, page: bytes) -> bool:
         return (blob_id(page), len(page)) == self.base.get(path) or is_sealed(page)
@@ -18933,7 +19008,7 @@ class Sync:
         is_edited = not self.is_unedited(path, ours)
         if ours == theirs or (is_edited and is_sealed(theirs)):
             return  # a page that is generated gives way to what a person did
-        if is_edited and without_bookkeeping(ours) != without_bookkeeping(theirs):
+        if is_edited and self.without_bookkeeping(ours) != self.without_bookkeeping(theirs):
             self.keep_beside(path, ours)
         self.write(path, theirs)
 
@@ -18962,9 +19037,9 @@ class Sync:
 
     def merge_log(self, path: str, theirs: bytes) -> None:
         """Neither side loses a line. Hooks may append to our own logs meanwhile."""
-        check_log(path, theirs)
+        self.check_log(path, theirs)
         ours = self.read(path)
-        our_lines, their_lines = map(lines_by_identity, (ours, theirs))
+        our_lines, their_lines = map(self.lines_by_identity, (ours, theirs))
         lost = [line for key, line in their_lines.items() if key not in our_lines]
         is_own = self.store.writer() in re.split("[/.]", path)
         has_all = len(theirs) >= len(ours) and our_lines.keys() <= their_lines.keys()
@@ -18984,7 +19059,7 @@ class Sync:
         def blanks_in(line: bytes) -> int:
             return line.count(utf8(REDACTED)) + line.count(utf8(SHORT_REDACTED))
 
-        for key, line in lines_by_identity(ours).items():
+        for key, line in self.lines_by_identity(ours).items():
             if blanks_in(theirs := their_lines.get(key, line)) > blanks_in(line):
                 with open(self.path(path), "r+b") as log:
                     log.seek(ours.index(line))
@@ -19017,16 +19092,60 @@ class Sync:
             self.agree_on(self.git.push(tip, ((path, self.read(path)) for path in order), removed))
             self.report["sent"] = sorted([*changed, *removed])
 
+    @staticmethod
+    def discard_repository(store: Store) -> None:
+        folder = Path(store.path("local", "sync.git"))
+        for file in folder.rglob("*"):
+            set_mode(str(file), 0o700)  # Windows won't remove git's read-only objects
+        shutil.rmtree(folder)
+
+    @staticmethod
+    def lines_by_identity(log: bytes) -> dict[object, bytes]:
+        """A purge changes a line's text, but not its length."""
+        lines = log.splitlines(keepends=True)
+        return {
+            (entry.get("id"), len(line)): line for line in lines for entry in timed_objects(line)
+        }
+
+    @staticmethod
+    def is_in_archive(path: str) -> bool:
+        return f"/{ARCHIVE}/" in path
+
+    def is_much_of(self, lost: list[str], pages: list[str]) -> bool:
+        """Whether it is more than half of a store's pages, or of a project's."""
+        if len(lost) >= self.FEWEST_LOST and 2 * len(lost) > len(pages):
+            return True
+        had, gone = (collections.Counter(p.split("/")[1] for p in paths) for paths in (pages, lost))
+        return any(
+            n >= self.FEWEST_LOST_IN_PROJECT and 2 * n > had[project] for project, n in gone.items()
+        )
+
+    def without_bookkeeping(self, page: bytes) -> object:
+        """A page without what differs when two machines write or confirm the same thing."""
+        with contextlib.suppress(ValueError):
+            fields, body = split_front_matter(page.decode("utf-8-sig"))
+            return body, {
+                key: value for key, value in fields.items() if not self.BOOKKEEPING.match(key)
+            }
+        return page
+
+    @staticmethod
+    def leads_outside(entry: Json) -> bool:
+        """Whether a log's entry gives a path as the name of a project or a session."""
+        parts = (entry, as_dict(entry.get("card")))
+        names = [part.get("project", "") for part in parts]
+        names += [part.get("session", "") for part in parts if entry.get("kind") != "open"]
+        return any(re.search(r"\.\.|\A(?:[/\\]|\w:)", str(name)) for name in names)
+
+    def check_log(self, path: str, log: bytes) -> None:
+        if any(map(self.leads_outside, timed_objects(log))):
+            raise AiMemoryError(f"the remote's {path} leads out of the store; remove it there")
+
 
 # --- Backups: the journal, the wiki and the settings in one archive -------------------------------
 
 BACKED_UP_FOLDERS = ("journal", "pages")  # never the Rust ai-memory's files beside them
 MANIFEST = "ai-memory-backup.json"
-# Without its seed the store appends to new logs, and never to one that it has just cut short.
-OUTDATED_BY_RESTORE = (
-    "seed index.sqlite erased.json secrets-swept"
-    " shelves/* notices/* projects/*.json sessions/*.json"
-)
 
 
 @contextlib.contextmanager
@@ -19104,15 +19223,15 @@ def is_among_backups(store: Store, path: str) -> bool:
     return bool(relative_to(real_path(path), real_path(str(backups_folder(store)))))
 
 
-def is_backed_up(name: str) -> bool:
-    """Whether an archive may hold a file of this name. No such name leads out of the store."""
-    top, *below = name.split("/")
-    escapes = {"", ".", ".."} & {*below} or (WINDOWS and {"\\", ":"} & {*name})
-    return not escapes and top in (BACKED_UP_FOLDERS if below else ("settings.toml", MANIFEST))
-
-
 def unpack_backup(source: str, folder: Path) -> int:
     """Returns how many files it has. Raises ValueError unless they are those of its manifest."""
+
+    def is_backed_up(name: str) -> bool:
+        """Whether an archive may hold a file of this name. No such name leads out of the store."""
+        top, *below = name.split("/")
+        escapes = {"", ".", ".."} & {*below} or (WINDOWS and {"\\", ":"} & {*name})
+        return not escapes and top in (BACKED_UP_FOLDERS if below else ("settings.toml", MANIFEST))
+
     digests = {}
     with gzip.open(source) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in (member for member in archive if not member.isdir()):
@@ -19172,6 +19291,11 @@ def restore_backup(store: Store, source: str, force: bool) -> int:
 
 def finish_restore(store: Store) -> Path | None:
     """Swap in a staged backup, also after a kill. Returns where what it replaced is kept."""
+    # Without its seed the store appends to new logs, and never to one that it has just cut short.
+    OUTDATED_BY_RESTORE = (
+        "seed index.sqlite erased.json secrets-swept"
+        " shelves/* notices/* projects/*.json sessions/*.json"
+    )
     if not (staged := Path(store.path("local", "restoring"))).exists():
         return None
     with at_rest(store):
@@ -19211,12 +19335,11 @@ class AgentStatus(msgspec.Struct):
     problem: str
 
 
-def is_recorded_here(store: Store, card: Card) -> bool:
-    """A session that came by `sync` says nothing of this machine's hooks."""
-    return os.path.exists(state_path(store, card["session"]))
-
-
 def last_event_of(store: Store, installer: Installer, cards: list[Card]) -> str | None:
+    def is_recorded_here(store: Store, card: Card) -> bool:
+        """A session that came by `sync` says nothing of this machine's hooks."""
+        return os.path.exists(state_path(store, card["session"]))
+
     live = (c for c in cards if c["agent"] == installer.agent.name and "imported" not in c)
     seen = max((card["seen"] for card in live if is_recorded_here(store, card)), default=0)
     return iso_time(seen) if seen else None
@@ -19266,10 +19389,6 @@ class Contamination(msgspec.Struct):
     problem: str
 
 
-def edited_paths(events: list[Event]) -> Iterator[str]:
-    return (path for event in events if event["kind"] == "edit" for path in event["paths"])
-
-
 def project_at(path: str, places: dict[str, str]) -> str:
     return next((project for place, project in places.items() if relative_to(path, place)), "")
 
@@ -19282,6 +19401,10 @@ def related_ids(store: Store, project: str) -> set[str]:
 
 def contamination_in(store: Store, project: str, places: dict[str, str]) -> Iterator[Contamination]:
     """Records that are filed under one project and belong to another."""
+
+    def edited_paths(events: list[Event]) -> Iterator[str]:
+        return (path for event in events if event["kind"] == "edit" for path in event["paths"])
+
     related = related_ids(store, project)
     for log in session_logs(store, project):
         events = entries_in(log.read_bytes().splitlines())
@@ -19424,12 +19547,6 @@ class ScratchStore:
         return routes
 
 
-def bench_events(scratch: ScratchStore) -> dict[str, Json]:
-    turn = dict(made_up_turn(scratch.rng, scratch.cwd))
-    others: Json = {event: {} for event in HOOK_EVENTS.values() if event not in turn}
-    return {"session-start": {}, **turn, **others, "pre-tool-use": shell_call("pytest -q", "")}
-
-
 class Timing(msgspec.Struct):
     event: str
     route: str
@@ -19460,6 +19577,11 @@ def turn_waits(timings: list[Timing]) -> dict[str, float]:
 
 
 def bench(runs: int, sessions: int) -> list[Timing]:
+    def bench_events(scratch: ScratchStore) -> dict[str, Json]:
+        turn = dict(made_up_turn(scratch.rng, scratch.cwd))
+        others: Json = {event: {} for event in HOOK_EVENTS.values() if event not in turn}
+        return {"session-start": {}, **turn, **others, "pre-tool-use": shell_call("pytest -q", "")}
+
     with tempfile.TemporaryDirectory(
         prefix="ai-memory-bench-", ignore_cleanup_errors=True
     ) as folder:
@@ -19498,11 +19620,6 @@ def unused_servers() -> Iterator[tuple[str, str, str]]:
             if not (address and address.is_loopback):
                 detail = f"{server} ({where}) is not used: memory stays on this machine"
                 yield "warning", detail, "to share it between machines, use `sync`"
-
-
-def has_wide_code_page() -> bool:
-    """Japanese, Chinese or Korean, in which misread UTF-8 can't be mended."""
-    return WINDOWS and locale.getencoding() in ("cp932", "cp936", "cp949", "cp950")
 
 
 class Doctor:
@@ -19600,7 +19717,7 @@ class Doctor:
 
     def agent(self, installer: Installer) -> Iterator[tuple[str, str, str]]:
         yield from self.hooks(installer)
-        if installer.agent is CURSOR and has_wide_code_page() and not find_program("pwsh"):
+        if installer.agent is CURSOR and self.has_wide_code_page() and not find_program("pwsh"):
             detail = "through Windows PowerShell it garbles this machine's language"
             yield "warning", detail, "install PowerShell 7"
         last_event = last_event_of(self.store, installer, all_cards(self.store))
@@ -19720,6 +19837,11 @@ class Doctor:
                 if events or self.was_installed(installer):
                     all_events = not events.isdisjoint(installer.optional_events)
                     install_hooks(self.store, [installer], True, all_events)
+
+    @staticmethod
+    def has_wide_code_page() -> bool:
+        """Japanese, Chinese or Korean, in which misread UTF-8 can't be mended."""
+        return WINDOWS and locale.getencoding() in ("cp932", "cp936", "cp949", "cp950")
 
 
 # ==================================================================================================
@@ -19890,17 +20012,15 @@ def statements_shown(sessions: list[list[Turn]], handoff: str) -> list[str]:
 
 # --- A task by itself: as a file for someone else, or as another agent's first request ------------
 
-DIALOGUE_CHARACTERS = 60_000
-TASK_FILE_BYTES = 1024 * 1024
 TASK_FILE_MARK = "<!-- ai-memory task, format {} -->"
 PICKS_AN_OPTION = lazy_pattern(
     r"(?i)(?:(?:option|do|fix|go with) )?(?:\d\b|[B-D]\b|A\W\W)|yes\b|no\b"
 )
-ANY_HOME = r"(?:\b[a-z]:|/mnt/[a-z]|/[a-z])?[/\\]+(?:Users|home)[/\\]+[^/\\\s`'\")]+"
 
 
 def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
     """All that was said. Past the limit, its opening and as much of its end as fits."""
+    DIALOGUE_CHARACTERS = 60_000
     said = [
         f"**{speaker}**\n{as_quotation(excerpt(text.strip(), DIALOGUE_CHARACTERS * 9 // 20))}\n"
         for turn in numbered_turns(sessions)
@@ -19915,12 +20035,6 @@ def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
 
 def with_dialogue(handoff: str, sessions: list[list[Turn]]) -> str:
     return handoff.removesuffix(FENCE_END) + "\n".join((*dialogue_lines(sessions), FENCE_END))
-
-
-def whole_task(store: Store, card: Card, here: Checkout) -> str:
-    """Its handoff and its dialogue inside one fence, with nothing of any other task."""
-    handoff = handoff_text(store, [card], here, has_footer=False)
-    return without_known(with_dialogue(handoff, chain_of(store, card, None)))
 
 
 def belongs_with(turn: Turn, before: Turn, files: set[str]) -> bool:
@@ -19968,6 +20082,7 @@ def exported_task(store: Store, card: Card, here: Checkout, is_full: bool) -> tu
 
 def without_home(store: Store, card: Card, text: str) -> str:
     """With no path that tells of this machine or its user."""
+    ANY_HOME = r"(?:\b[a-z]:|/mnt/[a-z]|/[a-z])?[/\\]+(?:Users|home)[/\\]+[^/\\\s`'\")]+"
     folders = {checkout_folder(store, card["place"]): ".", os.path.expanduser("~"): "~"}
     for folder, short in folders.items():
         parts = filter(None, slashed(folder).split("/"))
@@ -19979,6 +20094,7 @@ def without_home(store: Store, card: Card, text: str) -> str:
 
 def imported_task(path: str) -> tuple[str, str]:
     """The title and the text of a file that `handoff --export` wrote."""
+    TASK_FILE_BYTES = 1024 * 1024
     if os.path.getsize(path) > TASK_FILE_BYTES:
         raise AiMemoryError(f"{path} is over the limit of {TASK_FILE_BYTES >> 20} MiB for a task")
     text = page_text(read_file(path)).lstrip("\ufeff \n")
@@ -19994,12 +20110,12 @@ def imported_task(path: str) -> tuple[str, str]:
     return mark[2] or "Imported task", scrub(f"{lead_in}\n{body.strip()}", TASK_FILE_BYTES)
 
 
-def launchable() -> list[Installer]:
-    return [i for i in INSTALLERS.values() if i.hand_over and find_program(i.agent.program)]
-
-
 def likely_agents(offer: Offer, task: Card) -> list[Installer]:
     """One, if that is clear: the last that was used here, but for one that has hit its limit."""
+
+    def launchable() -> list[Installer]:
+        return [i for i in INSTALLERS.values() if i.hand_over and find_program(i.agent.program)]
+
     found = launchable()
     others = [installer for installer in found if installer.agent.name != task["agent"]] or found
     for card in sessions_with_work(offer):
@@ -20012,14 +20128,14 @@ def likely_agents(offer: Offer, task: Card) -> list[Installer]:
     return others
 
 
-def real_tasks(due: list[Card]) -> list[Card]:
-    """Without what was dropped or only asked, unless that is all."""
-    kept = [card for card in due if not card.get("cleared")] or due
-    return [card for card in kept if is_unfinished(card) or not card.get("aside")] or kept
-
-
 def likely_tasks(offer: Offer) -> list[Card]:
     """One, if that is clear: the user's choice, the only one, or the newest if it is unfinished."""
+
+    def real_tasks(due: list[Card]) -> list[Card]:
+        """Without what was dropped or only asked, unless that is all."""
+        kept = [card for card in due if not card.get("cleared")] or due
+        return [card for card in kept if is_unfinished(card) or not card.get("aside")] or kept
+
     tasks = real_tasks(offer.due())
     if tasks and (offer.is_chosen(tasks[0]) or tasks[0]["status"] == "limit"):
         return tasks[:1]
@@ -20028,6 +20144,12 @@ def likely_tasks(offer: Offer) -> list[Card]:
 
 def launch_on_task(scope: Scope, installer: Installer, card: Card) -> int:
     """Start an agent at work on a task. If that comes to nothing, the task is pending again."""
+
+    def whole_task(store: Store, card: Card, here: Checkout) -> str:
+        """Its handoff and its dialogue inside one fence, with nothing of any other task."""
+        handoff = handoff_text(store, [card], here, has_footer=False)
+        return without_known(with_dialogue(handoff, chain_of(store, card, None)))
+
     store = scope.store
     if not installer.hand_over:
         raise AiMemoryError(f"{installer.agent.title} takes no first prompt; start it here instead")
@@ -20126,11 +20248,6 @@ class Value(msgspec.Struct):
         return {"namespace": self.namespace, "key": self.key, "stored": stored, "value": value}
 
 
-def scrubbed_string(found: Match[str]) -> str:
-    """Escapes would hide a secret in a JSON string."""
-    return json.dumps(scrub(json.loads(found[0]), 4 * VALUE_BYTES), ensure_ascii=False)
-
-
 def check_key(name: str) -> None:
     if not name.strip() or not name.isprintable() or scrub(name, KEY_BYTES) != name:
         raise AiMemoryError(f"a key or namespace takes 1 to {KEY_BYTES} bytes and no secret")
@@ -20138,6 +20255,11 @@ def check_key(name: str) -> None:
 
 def storable(key: str, value: object, namespace: str, *times: Any) -> Value:
     """Checked and redacted. Anything but text is kept as JSON."""
+
+    def scrubbed_string(found: Match[str]) -> str:
+        """Escapes would hide a secret in a JSON string."""
+        return json.dumps(scrub(json.loads(found[0]), 4 * VALUE_BYTES), ensure_ascii=False)
+
     check_key(key)
     check_key(namespace)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -20238,14 +20360,6 @@ def known_sum(numbers: Iterable[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-def plan_states(changes: list[Event]) -> list[tuple[str, str]]:
-    """Each item's text and status, as often as it was set."""
-    names = {event["task"]: event["text"] for event in changes if event.get("text")}
-    steps = [step for event in changes for step in event.get("items", ())]
-    updates = (event for event in changes if "task" in event)
-    return steps + [(names.get(e["task"], e["task"]), e.get("status", "")) for e in updates]
-
-
 class Activity:
     """One session's figures. `claimed` has what others counted: a fork replays its parent."""
 
@@ -20268,7 +20382,7 @@ class Activity:
     def tasks(self) -> dict[str, str]:
         """Each one's status. Finished ones count even if a later plan leaves them out."""
         changes = [event for event in self.of("plan", "task") if event.get("ok", True)]
-        steps = plan_states(changes)
+        steps = self.plan_states(changes)
         finished = {text: "completed" for text, status in steps if status in ("completed", "done")}
         return finished | {text: status for text, status, _ in open_plan_items(changes)}
 
@@ -20277,12 +20391,13 @@ class Activity:
         started = started or [(event.get("text", ""), "") for event in self.of("subagent-start")]
         return [{"type": role, "task": job} for role, job in started if role]
 
-
-def agent_row(agent: str, sessions: list[Activity]) -> Json:
-    tokens = [session.tokens for session in sessions]
-    counts = {"sessions": len(sessions), "commands": sum(len(s.commands) for s in sessions)}
-    spent = {"tokens": known_sum(tokens), "sessions_without_tokens": tokens.count(None)}
-    return {"agent": agent, **counts, **spent}
+    @staticmethod
+    def plan_states(changes: list[Event]) -> list[tuple[str, str]]:
+        """Each item's text and status, as often as it was set."""
+        names = {event["task"]: event["text"] for event in changes if event.get("text")}
+        steps = [step for event in changes for step in event.get("items", ())]
+        updates = (event for event in changes if "task" in event)
+        return steps + [(names.get(e["task"], e["task"]), e.get("status", "")) for e in updates]
 
 
 def subagent_rows(sessions: list[Activity]) -> Iterator[Json]:
@@ -20290,10 +20405,6 @@ def subagent_rows(sessions: list[Activity]) -> Iterator[Json]:
     ran = collections.Counter((s.agent, c.get("subagent")) for s in sessions for c in s.commands)
     for (agent, role), count in runs.most_common():
         yield {"type": role, "agent": agent, "runs": count, "commands": ran.get((agent, role))}
-
-
-def top_rows(records: list[Json], measure: str) -> list[Json]:
-    return sorted(records, key=lambda record: -record[measure])[:ROWS_RANKED]
 
 
 def recurring_errors(failures: list[Event]) -> list[Json]:
@@ -20304,6 +20415,9 @@ def recurring_errors(failures: list[Event]) -> list[Json]:
 
 
 def command_rankings(commands: list[Event]) -> Json:
+    def top_rows(records: list[Json], measure: str) -> list[Json]:
+        return sorted(records, key=lambda record: -record[measure])[:ROWS_RANKED]
+
     failing = []
     slow = []
     all_failures = []
@@ -20382,6 +20496,12 @@ def tokens_by_day(sessions: list[Activity]) -> dict[str, int]:
 
 
 def usage_statistics(wiki: Wiki, scopes: list[Scope], days: int | None = None) -> Json:
+    def agent_row(agent: str, sessions: list[Activity]) -> Json:
+        tokens = [session.tokens for session in sessions]
+        counts = {"sessions": len(sessions), "commands": sum(len(s.commands) for s in sessions)}
+        spent = {"tokens": known_sum(tokens), "sessions_without_tokens": tokens.count(None)}
+        return {"agent": agent, **counts, **spent}
+
     sessions = [*activities(wiki, scopes, now_ms() - days * DAY if days else 0)]
     agents = sorted(grouped(sessions, lambda session: session.agent).items())
     finished = ((agent, known_sum(session.finished for session in own)) for agent, own in agents)
@@ -20405,7 +20525,6 @@ def number_text(value: object) -> str:
 
 # --- One project's operations ---------------------------------------------------------------------
 
-MOST_PAGES_BRIEFED = 24
 WIDENING = "the user can allow more with `all_projects = true` under [mcp] in settings.toml"
 
 
@@ -20957,6 +21076,7 @@ class Operations:
 
 
 def pages_where(pages: list[Json], is_wanted: Callable[[str], bool]) -> list[Json]:
+    MOST_PAGES_BRIEFED = 24
     return [page for page in pages if is_wanted(page["path"])][:MOST_PAGES_BRIEFED]
 
 
@@ -21731,8 +21851,6 @@ def memory_install_self_routing(project: Operations) -> Json:
 
 # --- MCP tools: an operation's signature as a schema, and a call as its arguments -----------------
 
-REPLY_CHARACTERS = 24_000
-
 
 MCP_TOOLS = {name: declared for name, declared in OPERATIONS.items() if "tool" in declared.only}
 CORE_TOOLS = [
@@ -21798,6 +21916,7 @@ def tool_listing(name: str) -> Json:
 
 def bounded(reply: Json) -> str:
     """A reply as JSON. While it is too long, its longest list loses its last items."""
+    REPLY_CHARACTERS = 24_000
     reply = msgspec.to_builtins(reply)
     while len(text := json.dumps(reply, ensure_ascii=False)) > REPLY_CHARACTERS:
         lists = [value for value in reply.values() if isinstance(value, list) and value]
@@ -21849,22 +21968,15 @@ def call_tool(wiki: Wiki, tool: str, raw: Json, folder: str, caller: Card) -> st
 
 # --- The MCP protocol: both generations, over any transport ---------------------------------------
 
-HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
-META = "io.modelcontextprotocol/"
-SERVER_INFO = {"name": "ai-memory", "version": __version__}
 PROGRAMS_FOLDER = lazy_pattern(
     r"(?i)/(?:System32|SysWOW64|Program Files[^/]*|WindowsApps"
     r"|AppData/Local/(?:Programs|Anthropic\w+)|[^/]+\.app)(?:/|\Z)"
 )
 MESSAGE_BYTES = 10 * 1024 * 1024
 
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
 NO_SUCH_METHOD = -32601
 INVALID_PARAMS = -32602
-HEADER_MISMATCH = -32020
-UNSUPPORTED_VERSION = -32022
 
 
 class RpcError(AiMemoryError):
@@ -21880,14 +21992,16 @@ class RpcMessage(msgspec.Struct):
     params: dict[str, object] | None = None
 
 
-def check_version(version: str, known: Sequence[str]) -> None:
-    if version not in known:
-        data = {"requested": version, "supported": [*HANDSHAKE_VERSIONS, STATELESS_VERSION]}
-        raise RpcError(UNSUPPORTED_VERSION, f"protocol version {version} is not supported", data)
-
-
 class McpServer:
     """Answers one client. `cwd` is its folder, where that is known."""
+
+    HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+    META = "io.modelcontextprotocol/"
+    SERVER_INFO = {"name": "ai-memory", "version": __version__}
+    PARSE_ERROR = -32700
+    INVALID_REQUEST = -32600
+    HEADER_MISMATCH = -32020
+    UNSUPPORTED_VERSION = -32022
 
     def __init__(
         self, wiki: Wiki, cwd: str, headers: dict[str, str] | None = None, tools: Sequence[str] = ()
@@ -21908,7 +22022,7 @@ class McpServer:
             if isinstance(parsed, list) and len(parsed) > 100:
                 raise ValueError("a batch has at most 100 messages")
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            problem = RpcError(PARSE_ERROR, cause_of(error)).fields
+            problem = RpcError(self.PARSE_ERROR, cause_of(error)).fields
             return {"jsonrpc": "2.0", "id": None, "error": problem}
         if isinstance(parsed, list) and parsed:  # protocols before 2025-06-18
             return [*filter(None, map(self.answer, parsed))] or None
@@ -21920,7 +22034,7 @@ class McpServer:
         try:
             message = msgspec.convert(parsed, RpcMessage)
         except msgspec.ValidationError as error:
-            problem = RpcError(INVALID_REQUEST, str(error)).fields
+            problem = RpcError(self.INVALID_REQUEST, str(error)).fields
             return {"jsonrpc": "2.0", "id": as_dict(parsed).get("id"), "error": problem}
         if message.id is None:
             return None  # a notification
@@ -21932,21 +22046,24 @@ class McpServer:
 
     def result(self, method: str, params: Json) -> Json:
         meta = as_dict(params.get("_meta"))
-        version = "" if method == "initialize" else first_text(meta, META + "protocolVersion")
-        client = as_dict(params.get("clientInfo") or meta.get(META + "clientInfo"))
+        version = "" if method == "initialize" else first_text(meta, self.META + "protocolVersion")
+        client = as_dict(params.get("clientInfo") or meta.get(self.META + "clientInfo"))
         self.client = first_text(client, "name") or self.client
         self.check_headers(version, method, params)
         if not version:
             return self.handshake_result(method, params)
-        check_version(version, [STATELESS_VERSION])
-        if META + "clientCapabilities" not in meta:
-            raise RpcError(INVALID_PARAMS, f"_meta lacks {META}clientCapabilities")
+        self.check_version(version, [STATELESS_VERSION])
+        if self.META + "clientCapabilities" not in meta:
+            raise RpcError(INVALID_PARAMS, f"_meta lacks {self.META}clientCapabilities")
         if method == "server/discover":
-            result = {"supportedVersions": [*HANDSHAKE_VERSIONS, STATELESS_VERSION], **self.about()}
+            result = {
+                "supportedVersions": [*self.HANDSHAKE_VERSIONS, STATELESS_VERSION],
+                **self.about(),
+            }
         else:
             result = self.tool_result(method, params)
         caching = {} if method == "tools/call" else {"ttlMs": 3_600_000, "cacheScope": "public"}
-        server = {"_meta": {META + "serverInfo": SERVER_INFO}}
+        server = {"_meta": {self.META + "serverInfo": self.SERVER_INFO}}
         return {**result, **caching, **server, "resultType": "complete"}
 
     def check_headers(self, version: str, method: str, params: Json) -> None:
@@ -21959,9 +22076,9 @@ class McpServer:
             for header, value in expected.items():
                 encoded = f"=?base64?{base64.b64encode(utf8(value)).decode()}?="
                 if self.headers.get(header) not in (value, encoded):
-                    raise RpcError(HEADER_MISMATCH, f"the {header} header must match the body")
+                    raise RpcError(self.HEADER_MISMATCH, f"the {header} header must match the body")
         elif stated and method != "initialize":
-            check_version(stated, HANDSHAKE_VERSIONS)
+            self.check_version(stated, self.HANDSHAKE_VERSIONS)
 
     def about(self) -> Json:
         return {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
@@ -21969,8 +22086,8 @@ class McpServer:
     def handshake_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
             wanted = params.get("protocolVersion")
-            version = wanted if wanted in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
-            return {"protocolVersion": version, "serverInfo": SERVER_INFO, **self.about()}
+            version = wanted if wanted in self.HANDSHAKE_VERSIONS else self.HANDSHAKE_VERSIONS[-1]
+            return {"protocolVersion": version, "serverInfo": self.SERVER_INFO, **self.about()}
         return {} if method == "ping" else self.tool_result(method, params)
 
     def tool_result(self, method: str, params: Json) -> Json:
@@ -21999,6 +22116,16 @@ class McpServer:
         if agent.session_variable and self.headers is None:
             session_id = os.environ.get(agent.session_variable, "")
         return {"agent": agent.name, "session": session_name(agent, session_id)}
+
+    def check_version(self, version: str, known: Sequence[str]) -> None:
+        if version not in known:
+            data = {
+                "requested": version,
+                "supported": [*self.HANDSHAKE_VERSIONS, STATELESS_VERSION],
+            }
+            raise RpcError(
+                self.UNSUPPORTED_VERSION, f"protocol version {version} is not supported", data
+            )
 
 
 def may_be_project(store: Store, folder: str) -> bool:
@@ -22256,6 +22383,13 @@ def rendered(
     hit_line: int = -1,
 ) -> Html:
     """Markdown with no HTML or images of its own. `page_link` gives a link's attributes."""
+
+    def redirect_link(attributes: Json, page_link: Callable[[str], Json] | None) -> None:
+        """A relative link leads to a page, or in a conversation to nowhere."""
+        if not re.match(r"[a-z]+:|#", attributes["href"]):
+            target = unquote(attributes.pop("href"))
+            attributes |= page_link(target) if page_link else {}
+
     markdown = markdown_parser()
     env = {"terms": terms, "page_link": page_link}
     tokens = markdown.parse(body, env)
@@ -22270,13 +22404,6 @@ def rendered(
     if blocks:
         blocks[-1].attrs["id"] = "hit"
     return element("article", Html(markdown.renderer.render(tokens, markdown.options, env)))
-
-
-def redirect_link(attributes: Json, page_link: Callable[[str], Json] | None) -> None:
-    """A relative link leads to a page, or in a conversation to nowhere."""
-    if not re.match(r"[a-z]+:|#", attributes["href"]):
-        target = unquote(attributes.pop("href"))
-        attributes |= page_link(target) if page_link else {}
 
 
 # --- The web page: what every view has around it --------------------------------------------------
@@ -22406,11 +22533,10 @@ def web_document(banner: object, view: View, done: Done | None = None) -> str:
 # --- Views of the work: what is open, what was done, and why a file is as it is -------------------
 
 TASKS_AT_HOME = 20
-FILES_SHOWN = 8
-STOPPED_BECAUSE = {**STOP_REASONS, "done": "answered", "working": "cut off in mid-turn"}
 
 
 def why_stopped(card: Card) -> str:
+    STOPPED_BECAUSE = {**STOP_REASONS, "done": "answered", "working": "cut off in mid-turn"}
     if card["status"] == "working" and is_running(card):
         return "still at work"
     return "dropped with /clear" if card.get("cleared") else STOPPED_BECAUSE.get(card["status"], "")
@@ -22542,6 +22668,7 @@ def work_by_day(site: Site, ledger: Ledger) -> Iterator[Html]:
 
 
 def project_view(site: Site) -> View:
+    FILES_SHOWN = 8
     offer = site.project.scope.offer()
     tasks = open_tasks(offer)
     recent = (
@@ -22653,8 +22780,6 @@ def handoff_view(site: Site, wanted: str) -> View:
 
 # --- A session's view: a conversation, a few turns at a time --------------------------------------
 
-TURNS_SHOWN = 10
-
 
 def has_failed(event: Event) -> bool:
     if event["kind"] == "command" and (event.get("ok") is False or "output" in event):
@@ -22663,6 +22788,8 @@ def has_failed(event: Event) -> bool:
 
 
 class Conversation:
+    TURNS_SHOWN = 10
+
     def __init__(self, site: Site, wanted: str) -> None:
         self.site = site
         self.offer = site.project.scope.offer()
@@ -22682,9 +22809,12 @@ class Conversation:
         return max(texts, key=lambda pair: len(terms_in(pair[0]).intersection(self.site.terms)))[1]
 
     def view(self) -> View:
-        first = (self.wanted - 1) // TURNS_SHOWN * TURNS_SHOWN
-        shown = self.turns[first : first + TURNS_SHOWN]
-        steps = {"Earlier turns": first + 1 - TURNS_SHOWN, "Later turns": first + 1 + TURNS_SHOWN}
+        first = (self.wanted - 1) // self.TURNS_SHOWN * self.TURNS_SHOWN
+        shown = self.turns[first : first + self.TURNS_SHOWN]
+        steps = {
+            "Earlier turns": first + 1 - self.TURNS_SHOWN,
+            "Later turns": first + 1 + self.TURNS_SHOWN,
+        }
         links = [self.to_turn(label, n) for label, n in steps.items() if 0 < n <= len(self.turns)]
         place = f"Turns {shown[0].number} to {shown[-1].number} of {len(self.turns)}"
         paging = links and dim_line(place, *links, self.to_turn("Last turn", len(self.turns)))
@@ -23341,7 +23471,7 @@ class Actions:
         listing = self.site.address("pages")
         if action == "delete" and not old:
             return Done(f"{path} is removed already.", listing)
-        if action == "save" and old and is_saved_as(self.text, old):
+        if action == "save" and old and self.is_saved_as(self.text, old):
             return Done(f"{path} is saved already.", self.site.address("p", path))
         if old and self.is_outdated(digest(old)):  # where there is none, nothing can be lost
             raise OutOfDate(self.page_news(path), digest(old), old)
@@ -23366,14 +23496,16 @@ class Actions:
             return f"There is a page called {path} already. Nothing was changed"
         return f"The page {path} is not as it was when it was shown. Nothing was changed"
 
-
-def is_saved_as(typed: str, stored: str) -> bool:
-    """Saving adds a title and a date."""
-    with contextlib.suppress(ValueError):
-        (fields, body), (own_fields, own_body) = map(split_front_matter, (typed, stored))
-        added = own_fields.keys() - fields.keys() - {"title", "date"}
-        return body.strip() == own_body.strip() and not added and own_fields | fields == own_fields
-    return False
+    @staticmethod
+    def is_saved_as(typed: str, stored: str) -> bool:
+        """Saving adds a title and a date."""
+        with contextlib.suppress(ValueError):
+            (fields, body), (own_fields, own_body) = map(split_front_matter, (typed, stored))
+            added = own_fields.keys() - fields.keys() - {"title", "date"}
+            return (
+                body.strip() == own_body.strip() and not added and own_fields | fields == own_fields
+            )
+        return False
 
 
 def error_view(error: Exception, address: str, fields: list[tuple[str, str]], back: str) -> Html:
@@ -23407,12 +23539,8 @@ def error_view(error: Exception, address: str, fields: list[tuple[str, str]], ba
 
 # --- Routes: what the server answers --------------------------------------------------------------
 
-MOST_BATCHED = 256
-DONE_COOKIE = "ai_memory_done"
 THINGS_DONE: dict[str, Done] = {}  # until the browser that asked has been told
 LAST_DONE: dict[tuple[str, bytes], Done] = {}  # the latest action, by its address and form
-ACTING = threading.Lock()
-NO_FOLDER = "/ai-memory/scratch"  # where a remote event with no `cwd` is filed
 
 
 class Response(msgspec.Struct):
@@ -23438,12 +23566,6 @@ class BatchItem(msgspec.Struct):
 API_PROJECT = "/api/v1/workspaces/(?P<workspace>[^/]+)/projects/([^/]+)"
 WEB_PROJECT = "/web/w/(?P<workspace>[^/]+)/([^/]+)"
 ROUTES: list[tuple[str, str, Callable[..., object]]] = []
-ROUTED = {
-    route: declared
-    for declared in OPERATIONS.values()
-    if "route" in declared.only and declared.effect == "reads"
-    for route in declared.route.split("|")
-}
 
 
 def as_route(method: str, path: str) -> Callable[[Answer], Answer]:
@@ -23469,6 +23591,17 @@ class UnheardHook(Hook):
 
 class Request:
     """One request that has passed the server's guards."""
+
+    MOST_BATCHED = 256
+    DONE_COOKIE = "ai_memory_done"
+    ACTING = threading.Lock()
+    NO_FOLDER = "/ai-memory/scratch"  # where a remote event with no `cwd` is filed
+    ROUTED = {
+        route: declared
+        for declared in OPERATIONS.values()
+        if "route" in declared.only and declared.effect == "reads"
+        for route in declared.route.split("|")
+    }
 
     def __init__(self, wiki: Wiki, url: str, headers: dict[str, str], body: bytes) -> None:
         self.wiki = wiki
@@ -23534,7 +23667,7 @@ class Request:
         )
         fallbacks: Json = {key: query[key] for key in ("session_id", "ingest_key") if key in query}
         cwd = first_text(payload, *CWD_FIELDS) or query.get("cwd")
-        payload = {**fallbacks, **payload, "cwd": checked_folder(cwd or NO_FOLDER)}
+        payload = {**fallbacks, **payload, "cwd": checked_folder(cwd or self.NO_FOLDER)}
         hook = kind(self.store, flags, payload, is_remote=True)
         if not cwd and (name := project_named_in(query)):
             named = find_scope(self.store, name, create=True).checkout
@@ -23542,7 +23675,7 @@ class Request:
             project.id = named.id
             project.name = named.name
             project.branch = named.branch
-            project.place = named.place or f"{NO_FOLDER}/{named.id}"
+            project.place = named.place or f"{self.NO_FOLDER}/{named.id}"
         return hook
 
     @as_route("POST", "/hook")
@@ -23553,8 +23686,8 @@ class Request:
     @as_route("POST", "/hook/batch")
     def hook_batch(self) -> Json:
         items = msgspec.json.decode(self.body, type=list[BatchItem])
-        if len(items) > MOST_BATCHED:
-            raise AiMemoryError(f"a batch holds at most {MOST_BATCHED} events")
+        if len(items) > self.MOST_BATCHED:
+            raise AiMemoryError(f"a batch holds at most {self.MOST_BATCHED} events")
         for index, item in enumerate(items):
             payload = item.body if isinstance(item.body, dict) else parse_object(item.body)
             try:
@@ -23573,7 +23706,7 @@ class Request:
         else:  # no hook will follow to confirm that it arrived
             folder = self.query.get("cwd", "")
             name = "" if folder else project_named_in(self.query)
-            cwd = "" if name else folder or NO_FOLDER
+            cwd = "" if name else folder or self.NO_FOLDER
             project = Operations.on(
                 self.wiki, name, cwd, creates=True, caller={"agent": agent.name}
             )
@@ -23629,7 +23762,7 @@ class Request:
 
     @as_route("GET", API_PROJECT + f"/({'|'.join(ROUTED)})")
     def operation(self, name: str, route: str) -> object:
-        declared = ROUTED[route]
+        declared = self.ROUTED[route]
         arguments = arguments_type(declared, "route")
         needed = {field.name: "" for field in msgspec.structs.fields(arguments) if field.required}
         given = msgspec.structs.asdict(
@@ -23646,7 +23779,7 @@ class Request:
     def view(self, view: Callable[..., View], name: str, *rest: str) -> Response:
         site = self.site_of(name)
         shown = view(site, *rest)
-        told = re.search(rf"\b{DONE_COOKIE}=(\w+)", self.headers.get("cookie", ""))
+        told = re.search(rf"\b{self.DONE_COOKIE}=(\w+)", self.headers.get("cookie", ""))
         done = THINGS_DONE.pop(told[1], None) if told else None
         return Response(200, web_document(site.banner(), shown, done), "text/html")
 
@@ -23655,7 +23788,7 @@ class Request:
 
     def act(self, action: Callable[..., Done], name: str, *rest: str) -> Response:
         """One at a time, so that the second of a double click finds the first done."""
-        with ACTING:
+        with self.ACTING:
             done = action(Actions(self.site_of(name), self.form()), *rest)
             if not done.undo:  # only the second is shown, so it must offer the first one's undo
                 done = LAST_DONE.get((self.path, self.body), done)
@@ -23663,7 +23796,7 @@ class Request:
             THINGS_DONE[key := new_id()] = LAST_DONE[self.path, self.body] = done
             for old in [*THINGS_DONE][:-20]:
                 THINGS_DONE.pop(old, None)
-        cookie = f"{DONE_COOKIE}={key}; Path=/web; HttpOnly; SameSite=Strict; Max-Age=60"
+        cookie = f"{self.DONE_COOKIE}={key}; Path=/web; HttpOnly; SameSite=Strict; Max-Age=60"
         return redirect(done.next, {"Set-Cookie": cookie})
 
     @as_route("GET", "/(?:web/?)?")
@@ -23724,56 +23857,6 @@ class Request:
 # --- The server: who may ask, and its life from start to Ctrl-C -----------------------------------
 
 DEFAULT_BIND = "127.0.0.1:49374"
-CATCH_UP_SECONDS = 3
-SECURITY_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; form-action 'self';"
-        " base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
-}
-NEEDS_TOKEN = "This needs the token. Open the link that `ai-memory serve` printed.\n"
-# They hold nothing of the store, and the page that asks for the token needs them.
-OPEN_FILES = {
-    "/web/style.css": Response(200, STYLESHEET, "text/css"),
-    "/web/script.js": Response(200, SCRIPT, "text/javascript"),
-}
-
-
-def token_request(path: str, was_given: bool) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"}
-    if path != "/" and not path.startswith("/web"):
-        return Response(401, NEEDS_TOKEN, headers=headers)
-    box = element(
-        "input",
-        type="password",
-        name="token",
-        aria_label="The token",
-        placeholder="Or paste it",
-        autocomplete="one-time-code",
-    )
-    content = (
-        was_given and element("p.card problem", "That is not the token.", role="alert"),
-        element("p", with_code(NEEDS_TOKEN)),
-        element("form.line", box, element("button", "Sign in")),
-    )
-    return Response(401, web_document("", ("Sign in", content)), "text/html", headers)
-
-
-def is_from_elsewhere(headers: dict[str, str]) -> bool:
-    """An image's request has no Origin, and to a browser another port here is the same site."""
-    return headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-
-
-def length_refusal(headers: dict[str, str]) -> Response | None:
-    length = headers.get("content-length", "0")
-    if "transfer-encoding" in headers or not (length.isascii() and length.isdecimal()):
-        return Response(411, "send the body with a Content-Length\n")
-    if len(length) > 9 or int(length) > MESSAGE_BYTES:
-        return Response(413, f"the limit is {MESSAGE_BYTES >> 20} MiB\n")
-    return None
 
 
 if TYPE_CHECKING:
@@ -23788,6 +23871,22 @@ def with_base(ours: type[Answer], base: type) -> type[Answer]:
 
 
 class Handler(RequestHandler):
+    SECURITY_HEADERS = {
+        "Content-Security-Policy": (
+            "default-src 'none'; style-src 'self'; script-src 'self'; form-action 'self';"
+            " base-uri 'none'; frame-ancestors 'none'"
+        ),
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "same-origin",
+        "Cache-Control": "no-store",
+    }
+    NEEDS_TOKEN = "This needs the token. Open the link that `ai-memory serve` printed.\n"
+    # They hold nothing of the store, and the page that asks for the token needs them.
+    OPEN_FILES = {
+        "/web/style.css": Response(200, STYLESHEET, "text/css"),
+        "/web/script.js": Response(200, SCRIPT, "text/javascript"),
+    }
+
     server: Server
     protocol_version = "HTTP/1.1"
     timeout = 20  # a client that goes quiet holds only its own thread, and not for long
@@ -23822,14 +23921,16 @@ class Handler(RequestHandler):
             return Response(403, "foreign Host or Origin\n")
         if self.path.partition("?")[0] == "/healthz":
             return json_response({"status": "ok", "name": "ai-memory", "version": __version__})
-        if self.path in OPEN_FILES:
-            return OPEN_FILES[self.path]
-        return length_refusal(headers) or self.sender_refusal(headers)
+        if self.path in self.OPEN_FILES:
+            return self.OPEN_FILES[self.path]
+        return self.length_refusal(headers) or self.sender_refusal(headers)
 
     def sender_refusal(self, headers: dict[str, str]) -> Response | None:
         if self.server.token:
             return self.sign_in(headers)
-        return Response(403, "another site sent this\n") if is_from_elsewhere(headers) else None
+        return (
+            Response(403, "another site sent this\n") if self.is_from_elsewhere(headers) else None
+        )
 
     def sign_in(self, headers: dict[str, str]) -> Response | None:
         server = self.server
@@ -23843,9 +23944,11 @@ class Handler(RequestHandler):
             return None
         wanted = utf8(f"{server.cookie}={server.cookie_value}")
         cookies = (utf8(pair.strip()) for pair in headers.get("cookie", "").split(";"))
-        if not is_from_elsewhere(headers) and any(hmac.compare_digest(c, wanted) for c in cookies):
+        if not self.is_from_elsewhere(headers) and any(
+            hmac.compare_digest(c, wanted) for c in cookies
+        ):
             return None
-        return token_request(path, "token" in dict(parse_qsl(query)))
+        return self.token_request(path, "token" in dict(parse_qsl(query)))
 
     def send(self, response: Response) -> None:
         body = utf8(response.body)
@@ -23853,7 +23956,7 @@ class Handler(RequestHandler):
         described = {"Content-Type": f"{response.content_type}; charset=utf-8"}
         described |= {"Content-Length": str(len(body))}
         described |= {"Connection": "close"} if self.close_connection else {}
-        for name, value in (SECURITY_HEADERS | described | response.headers).items():
+        for name, value in (self.SECURITY_HEADERS | described | response.headers).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -23861,8 +23964,43 @@ class Handler(RequestHandler):
     def log_message(self, format: str, *args: object) -> None:
         """Addresses hold queries and tokens."""
 
+    def token_request(self, path: str, was_given: bool) -> Response:
+        headers = {"WWW-Authenticate": "Bearer"}
+        if path != "/" and not path.startswith("/web"):
+            return Response(401, self.NEEDS_TOKEN, headers=headers)
+        box = element(
+            "input",
+            type="password",
+            name="token",
+            aria_label="The token",
+            placeholder="Or paste it",
+            autocomplete="one-time-code",
+        )
+        content = (
+            was_given and element("p.card problem", "That is not the token.", role="alert"),
+            element("p", with_code(self.NEEDS_TOKEN)),
+            element("form.line", box, element("button", "Sign in")),
+        )
+        return Response(401, web_document("", ("Sign in", content)), "text/html", headers)
+
+    @staticmethod
+    def is_from_elsewhere(headers: dict[str, str]) -> bool:
+        """An image's request has no Origin, and to a browser another port here is the same site."""
+        return headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+
+    @staticmethod
+    def length_refusal(headers: dict[str, str]) -> Response | None:
+        length = headers.get("content-length", "0")
+        if "transfer-encoding" in headers or not (length.isascii() and length.isdecimal()):
+            return Response(411, "send the body with a Content-Length\n")
+        if len(length) > 9 or int(length) > MESSAGE_BYTES:
+            return Response(413, f"the limit is {MESSAGE_BYTES >> 20} MiB\n")
+        return None
+
 
 class Server(TcpServer):
+    CATCH_UP_SECONDS = 3
+
     daemon_threads = True
     block_on_close = False
     request_queue_size = 128
@@ -23921,7 +24059,7 @@ class Server(TcpServer):
             except Exception as error:  # whatever it was, the next round may go well
                 if last_cause != (last_cause := cause_of(error)):
                     print(f"ai-memory: {last_cause}", file=sys.stderr)
-            time.sleep(CATCH_UP_SECONDS)
+            time.sleep(self.CATCH_UP_SECONDS)
 
 
 def on_stop_signals(handler: Callable[..., None] | int) -> None:
@@ -23943,6 +24081,12 @@ def server_token(store: Store) -> str:
 
 
 def serve(store: Store, bind: str, needs_token: bool, opens_browser: bool) -> None:
+    def open_browser(link: str) -> None:
+        environment = child_environment()  # `webbrowser` has no way to be given one
+        os.environ.clear()
+        os.environ.update(environment)
+        threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
+
     create_store(store)
     token = server_token(store) if needs_token else ""
     with (
@@ -23962,13 +24106,6 @@ def serve(store: Store, bind: str, needs_token: bool, opens_browser: bool) -> No
             open_browser(link)
         server.serve_forever(poll_interval=0.25)
     print("Stopped.")
-
-
-def open_browser(link: str) -> None:
-    environment = child_environment()  # `webbrowser` has no way to be given one
-    os.environ.clear()
-    os.environ.update(environment)
-    threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
 
 
 # --- Shell completions: one table of words, in each shell's syntax --------------------------------
@@ -24145,6 +24282,12 @@ class Step(msgspec.Struct):
 
 
 def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
+    def sessions_to_import(store: Store, installers: list[Installer]) -> int:
+        with contextlib.suppress(AiMemoryError):  # `import sessions` would say why
+            if not is_switched_off(os.environ.get(PERSIST)):
+                return import_sessions(store, installers, dry_run=True).get("to import", 0)
+        return 0
+
     runtime = Runtime(store)
     if FROZEN and not is_on_path(runtime):
         yield Step("put `ai-memory` on your PATH", "", lambda: add_to_path(runtime))
@@ -24162,13 +24305,6 @@ def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
     if not is_under_way and (count := sessions_to_import(store, installers)):
         what = f"import {counted(count, 'earlier session')}, which agents may delete after 30 days"
         yield Step(what, "import sessions", lambda: import_history(store))
-
-
-def sessions_to_import(store: Store, installers: list[Installer]) -> int:
-    with contextlib.suppress(AiMemoryError):  # `import sessions` would say why
-        if not is_switched_off(os.environ.get(PERSIST)):
-            return import_sessions(store, installers, dry_run=True).get("to import", 0)
-    return 0
 
 
 def import_history(store: Store) -> None:
@@ -24379,6 +24515,12 @@ def command_run(store: Store, options: Options) -> int:
     },
 )
 def command_continue(store: Store, options: Options) -> int:
+    def pick_agent(offer: Offer, card: Card) -> Installer:
+        if not (installers := likely_agents(offer, card)):
+            names = ", ".join(i.agent.program for i in INSTALLERS.values() if i.hand_over)
+            raise AiMemoryError(f"no agent is on the PATH; install one of these: {names}")
+        return pick("agent", installers, lambda i: f"{i.agent.program} ({i.agent.title})")
+
     words = [options.agent, *options.task] if options.agent else []
     installer = INSTALLERS.get(agent_named(words[0]).name) if words else None
     wanted = " ".join(words[1:] if installer else words)
@@ -24409,13 +24551,6 @@ def start_on(scope: Scope, installer: Installer, card: Card) -> int:
     program_of_agent(installer)
     print(f"Starting {installer.agent.title} on '{card.get('title', '')}'.", file=sys.stderr)
     return launch_on_task(scope, installer, card)
-
-
-def pick_agent(offer: Offer, card: Card) -> Installer:
-    if not (installers := likely_agents(offer, card)):
-        names = ", ".join(i.agent.program for i in INSTALLERS.values() if i.hand_over)
-        raise AiMemoryError(f"no agent is on the PATH; install one of these: {names}")
-    return pick("agent", installers, lambda i: f"{i.agent.program} ({i.agent.title})")
 
 
 def pick(what: str, choices: list[Answer], describe: Callable[[Answer], str]) -> Answer:
@@ -25392,12 +25527,6 @@ OTHER_COMMANDS = {
     "Your data": "import sync backup restore redact purge-project audit-contamination",
     "Setting up": "status install-hooks install-mcp install-instructions uninstall completions",
 }
-FLAGS_THAT_NEED = (
-    ("forget", "--text", "--purge"),
-    ("forget", "--confirm", "--purge"),
-    ("rules", "--target", "--write"),
-    ("bridge", "--apply", "sync"),
-)
 FLAGS_THAT_CLASH = (
     *(("", one, other) for one in ("--global", "--all-projects") for other in SCOPE_FLAGS),
     *(("handoff", "--full", other) for other in ("--list", "--import")),
@@ -25508,6 +25637,12 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> Options
 
 def needless_flag(options: Options) -> str:
     """Whoever gives a flag counts on it, so one that would do nothing is an error."""
+    FLAGS_THAT_NEED = (
+        ("forget", "--text", "--purge"),
+        ("forget", "--confirm", "--purge"),
+        ("rules", "--target", "--write"),
+        ("bridge", "--apply", "sync"),
+    )
     spellings = {"is_global": "--global", "everywhere": "--all-projects", "source": "--import"}
     spellings |= {"query": "QUERY", "id": "ID"}
     values = vars(options)

@@ -149,8 +149,10 @@ def deferred(nodes: list[ast.stmt], bodies: bytearray) -> list[ast.stmt]:
         if isinstance(node, ast.ClassDef):
             node.body = deferred(node.body, bodies)
         elif isinstance(node, ast.FunctionDef) and can_wait(node):
+            wrapper = "staticmethod" if node.decorator_list else ""
+            node.decorator_list = []
             code = marshalled([node])
-            call = f"{node.name} = _later({node.name!r}, {len(bodies)}, {len(code)})"
+            call = f"{node.name} = {wrapper}(_later({node.name!r}, {len(bodies)}, {len(code)}))"
             node = ast.parse(call).body[0]
             bodies += code
         kept.append(node)
@@ -162,7 +164,8 @@ def can_wait(function: ast.FunctionDef) -> bool:
     names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
     is_constant = all(isinstance(default, ast.Constant) for default in defaults)
-    return is_constant and not function.decorator_list and "super" not in names
+    decorators = {*map(ast.unparse, function.decorator_list)} - {"staticmethod"}
+    return is_constant and not decorators and "super" not in names
 
 
 def marshalled(nodes: list[ast.stmt]) -> bytes:

@@ -58,8 +58,7 @@ def test_the_reference_has_each_setting_and_variable():
 def test_the_reference_has_each_mcp_tool_with_its_arguments():
     rows = re.findall(r"(?m)^\| `((?:memory|context)_\w+)` \|(.*?)\|", reference("api.md"))
     assert {name: quoted(arguments) | {"project", "cwd"} for name, arguments in rows} == {
-        name: set(ai_memory.tool_arguments(name)[1]["properties"])
-        for name in ai_memory.MCP_TOOLS
+        name: set(ai_memory.tool_arguments(name)[1]["properties"]) for name in ai_memory.MCP_TOOLS
     }
 
 
