@@ -9,7 +9,7 @@ WINE_PYTHON := ci/wine.sh python
 FREEZE := -m PyInstaller --noconfirm --clean --log-level WARN
 
 .PHONY: build demo test test-frozen test-clients lint bench score search-score recall-score torture fuzz clean
-.PHONY: rule-score build-windows test-windows test-system bench-windows lint-ci dist
+.PHONY: manual rule-score build-windows test-windows test-system bench-windows lint-ci dist
 
 build: dist/ai-memory
 
@@ -44,6 +44,9 @@ lint: $(READY)
 	$(BIN)/mypy --strict
 	$(BIN)/mypy --strict --platform win32
 	$(BIN)/python ci/complexity.py
+
+manual: $(READY)
+	$(BIN)/python -m ci.manual
 
 bench: build
 	$(BIN)/python -m ci.bench.hooks

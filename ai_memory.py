@@ -1872,7 +1872,7 @@ PASSWORD_LIKE = Regex(
     r"(?![a-z][\w.-]*+(?:@[\w.-]++|#\d{1,3}+)(?![\d!@#$%^&*])|[\w.-]++@[\w-]++\.|\w*+%[0-9A-F]{2}\w*+%)"
     r"(?=[\w.-]*+[!@#$%^&]|[A-Z]\w*+\*(?!\*))(?=\W?[A-Za-z][a-z]{2}|(?=\S*[a-z][A-Z])\S{16})"
     r"[\w!@#$%^&*-]{7,40}(?<!\*\*)(?<!\*(?=\*))"
-    r"|(?=[\w.]{8})(?:[A-Z][a-z]{2,}+|(?!python)[a-z]{3,}+(?=[A-Z]|\d{4}|(?<=\w{6})\d{3}|\d\d[a-z]{4}))"
+    r"|(?=[\w.]{8})(?:[A-Z][a-z]{2,}+|(?!python)[a-z]{3,}+(?=[A-Z]|\d\d[a-z]{4}))"
     rf"(?:[._]?[A-Z][a-z]{{2,}}+){{0,2}}+_?{OWN_NUMBER}(?:[A-Za-z][a-z]{{3,}}+)?"
     rf"|(?![a-f]++\d)[A-Za-z][a-z]{{9,}}+(?:{OWN_NUMBER}|[4-9])"
     rf"|(?<= -[A-Za-z] )[a-z]{{5,}}+{OWN_NUMBER}"
@@ -11698,6 +11698,7 @@ class Client(msgspec.Struct, kw_only=True):
     folder: Callable[[], str] | None = None  # where it isn't the agent's own
     signs: tuple[str, ...] = (".",)  # in that folder, any of which shows that it is installed
     others_files: tuple[str, ...] = ()  # there, which show nothing of it
+    mcp_folder: Callable[[], str] | None = None  # if it isn't the client's own
     mcp_names: tuple[str, ...] = ("settings.json",)  # the first that exists, or else the last
     mcp_key: str = "mcpServers"
     mcp_form: type[SettingsFile] = SettingsFile
@@ -11717,10 +11718,11 @@ class Client(msgspec.Struct, kw_only=True):
         )
 
     def settings_paths(self) -> list[Path]:
-        return [self.home() / name for name in self.mcp_names]
+        folder = Path(self.mcp_folder()) if self.mcp_folder else self.home()
+        return [folder / name for name in self.mcp_names]
 
     def mcp_file(self) -> SettingsFile:
-        paths = [self.home() / name for name in self.mcp_names]
+        paths = Client.settings_paths(self)
         return self.mcp_form(next(filter(Path.exists, paths), paths[-1]))
 
 
@@ -11865,9 +11867,8 @@ def claude_desktop() -> str:
 CLIENT_ROWS = (
     Installer(
         agent=CLAUDE_CODE,
-        mcp_names=(
-            os.path.abspath(os.path.join(agent_folder("CLAUDE_CONFIG_DIR", ""), ".claude.json")),
-        ),
+        mcp_names=(".claude.json",),
+        mcp_folder=lambda: os.path.abspath(agent_folder("CLAUDE_CONFIG_DIR", "")),
         # Its transcript lags behind, so a kill would lose the last tool calls without their hooks.
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure".split(),
         optional_events=OPTIONAL_EVENTS.split(),
@@ -13886,7 +13887,11 @@ def announce_suggestion(store: Store, project: str, suggestion: Suggestion) -> N
 
 
 def logged_suggestions(log: MemoryLog) -> Iterator[Suggestion]:
-    made = (sighting for sighting in log.entries["seen"] if sighting["what"] == "suggestion")
+    seen = grouped(log.entries["seen"], operator.itemgetter("what"))
+    rewound = {(sighting["session"], sighting["of"]) for sighting in seen["withdrawn"]}
+    made = (
+        s for s in seen["suggestion"] if (s["session"], text_id(s.get("text", ""))) not in rewound
+    )
     for key, own in grouped(made, lambda sighting: sighting["of"]).items():
         last = own[-1]
         is_ours = last.get("home", "") in ("", GLOBAL)  # or that project has a copy
@@ -14814,9 +14819,9 @@ CREATE TABLE progress (
     project TEXT PRIMARY KEY, folder TEXT, fed TEXT, unsettled TEXT, ledger TEXT, tended TEXT);
 CREATE TABLE sessions (
     session TEXT PRIMARY KEY, project TEXT, name TEXT, agent TEXT, began INT, worked INT, ended INT,
-    status TEXT, title TEXT, source TEXT, revision TEXT, is_due INT);
+    status TEXT, title TEXT, source TEXT, revision TEXT, page_is TEXT);
 CREATE INDEX sessions_by_name ON sessions (name);
-CREATE INDEX sessions_due ON sessions (project) WHERE is_due;
+CREATE INDEX sessions_due ON sessions (project) WHERE page_is != '';
 CREATE TABLE cards (session TEXT PRIMARY KEY, card TEXT);
 CREATE TABLE turns (
     session TEXT, turn INT, project TEXT, at INT, agent TEXT, branch TEXT, asked TEXT, said TEXT,
@@ -14947,12 +14952,16 @@ class Index:
         """Take in the pages that were added, edited or removed. Returns whether there were any."""
         folder = self.folder_stamp(project)
         outdated, changed = self.differences(project, is_thorough)
-        for page in outdated:
-            self.remove(project, page)
+        for number in outdated:
+            self.remove(project, number)
         for done, (stamp, file) in enumerate(sorted(changed), 1):
             path = self.store.path("pages", project, *file.split("/"))
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                self.put(load_page(project, unquote(file), path), file, stamp)
+                self.put(page := load_page(project, unquote(file), path), file, stamp)
+                doubt = (
+                    "UPDATE sessions SET page_is = 'in doubt' WHERE session = ? AND page_is = ''"
+                )
+                self.rows(doubt, session_shown_by(page)[0])
             if done % PAGES_PER_COMMIT == 0:
                 self.db.commit()
         if folder != self.progress(project, "folder"):
@@ -16161,8 +16170,8 @@ def file_digest(path: str) -> str:
 class Feed:
     """Brings one project's sessions from the journal into the index.
 
-    A read only indexes them, and marks those whose page is due. Upkeep also learns from each of
-    those, and writes its page.
+    A read only indexes them, and marks those whose page is "due". Upkeep also learns from each of
+    those, and writes its page. One that a sync or a person has changed is "in doubt" until then.
     """
 
     def __init__(self, index: Index, project: str, is_upkeep: bool = False) -> None:
@@ -16193,13 +16202,13 @@ class Feed:
         )
 
     def due_cards(self) -> list[Card]:
-        query = "SELECT card FROM sessions JOIN cards USING (session) WHERE project = ? AND is_due"
+        query = "SELECT card FROM sessions NATURAL JOIN cards WHERE project = ? AND page_is != ''"
         return [json.loads(card) for (card,) in self.index.rows(query, self.project)]
 
-    def run(self, from_start: bool = False, progress: Callable[..., None] | None = None) -> None:
+    def run(self, progress: Callable[..., None] | None = None) -> None:
         """It reads on from where it was in the ledger."""
         stamp = journal_stamp(self.store, self.project, LEDGER_LOG)
-        saved = None if from_start else parse_object(self.index.progress(self.project, "ledger"))
+        saved = parse_object(self.index.progress(self.project, "ledger"))
         ledger = Ledger(self.store, self.project, True, saved)
         due = {card["session"]: card for card in self.due_cards()} if self.is_upkeep else {}
         cards = [c for c in (due | ledger.cards).values() if c["project"] == self.project]
@@ -16255,7 +16264,7 @@ class Feed:
         if known and known["worked"] > card["worked"]:
             return
         is_new = is_retold or not known or known["revision"] != revision_of(card)
-        was_due = bool(known and known["is_due"] and self.pages_of(card))
+        was_due = bool(known and known["page_is"] == "due" and self.pages_of(card))
         is_due = self.is_due(card) or (
             self.pages_of(card) if is_retold else not known and self.lacks_turns(card)
         )
@@ -16271,8 +16280,8 @@ class Feed:
         times = (card["began"], card["worked"], bool(card.get("ended")))
         about = (condition_of(card), title, source_of(card), revision_of(card))
         row = (own, self.project, card["session"], card["agent"], *times, *about)
-        is_left = bool(is_due or was_due) and not self.is_upkeep
-        index.rows(f"INSERT OR REPLACE INTO sessions VALUES (?{', ?' * len(row)})", *row, is_left)
+        page_is = "due" if (is_due or was_due) and not self.is_upkeep else ""
+        index.rows(f"INSERT OR REPLACE INTO sessions VALUES (?{', ?' * len(row)})", *row, page_is)
         index.rows("INSERT OR REPLACE INTO cards VALUES (?, ?)", own, json_text(card))
 
     def show(self, card: Card, turns: list[Turn], is_redacted: bool) -> None:
@@ -16381,6 +16390,8 @@ class Wiki:
         return count
 
     def feed(self, index: Index, project: str) -> int:
+        if not index.progress(project, "fed"):  # local/ may be lost, and with it what hooks read
+            write_recall_index(index, project, anew=False)
         if index.update(project):
             index.note_progress(project, tended="")
         if (feed := Feed(index, project)).is_behind():
@@ -16394,9 +16405,7 @@ class Wiki:
             self.store, project
         )
         if is_stale or feed.is_behind() or feed.due_cards():
-            lacking = "SELECT 1 FROM pages WHERE project = ? AND session != '' AND revision = ''"
-            is_torn = is_edited and index.value(lacking, project)
-            feed.run(from_start=bool(is_torn), progress=show_progress if rebuild else None)
+            feed.run(show_progress if rebuild else None)
             for taught in {project, *feed.lessons.other_projects} if feed.lessons else ():
                 index.update(taught)
                 write_recall_index(index, taught, anew=False)
@@ -16466,8 +16475,8 @@ class Wiki:
 
         def question(index: Index) -> Page | None:
             query = (
-                "SELECT card, file FROM pages JOIN sessions USING (project, session) JOIN cards"
-                f" USING (session) WHERE key = ? AND path = ? AND is_due AND +{IN_PROJECTS}"
+                "SELECT card, file FROM pages JOIN sessions USING (project, session) NATURAL JOIN"
+                f" cards WHERE key = ? AND path = ? AND page_is = 'due' AND +{IN_PROJECTS}"
             )
             for text, file in index.rows(query, link_key(path), path, json.dumps(projects)):
                 feed = Feed(index, (card := json.loads(text))["project"])
@@ -21945,7 +21954,8 @@ def call_tool(wiki: Wiki, tool: str, raw: Json, folder: str, caller: Card) -> st
     store.check_format()
     called = MCP_TOOLS[tool]
     arguments, schema = tool_arguments(tool)
-    fields = {key: value for key, value in raw.items() if value is not None}
+    aliases = {"q": "query", "search": "query", "n": "limit", "top_k": "limit"}  # the Rust tools'
+    fields = {aliases.get(key, key): value for key, value in raw.items() if value is not None}
     for key, field in schema["properties"].items():
         if field.get("type") == "array" and isinstance(fields.get(key), str):
             fields[key] = list_in(fields[key])
@@ -22035,7 +22045,9 @@ class McpServer:
             message = msgspec.convert(parsed, RpcMessage)
         except msgspec.ValidationError as error:
             problem = RpcError(self.INVALID_REQUEST, str(error)).fields
-            return {"jsonrpc": "2.0", "id": as_dict(parsed).get("id"), "error": problem}
+            given = as_dict(parsed).get("id")
+            own = given if isinstance(given, (int, str)) else None
+            return {"jsonrpc": "2.0", "id": own, "error": problem}
         if message.id is None:
             return None  # a notification
         try:
@@ -24629,9 +24641,17 @@ def command_doctor(store: Store, options: Options) -> int:
     {
         "--provider": {"default": "", "help": ", ".join(SERVICES)},
         "--model": {"default": "", "help": "default: the one set, or the provider's usual"},
-        "--base-url": {"default": "", "help": "such as http://localhost:11434/v1"},
-        "--api-key": {"default": "", "help": "default: from the environment, which is safer"},
-        "--prompt": {"default": "Say hello.", "help": "default: a greeting"},
+        "--base-url": {
+            "metavar": "URL",
+            "default": "",
+            "help": "such as http://localhost:11434/v1",
+        },
+        "--api-key": {
+            "metavar": "KEY",
+            "default": "",
+            "help": "default: from the environment, which is safer",
+        },
+        "--prompt": {"metavar": "TEXT", "default": "Say hello.", "help": "default: a greeting"},
         **JSON_FLAG,
     },
 )
@@ -24763,7 +24783,9 @@ COMMANDS |= {
         "--from-transcript": {"metavar": "FILE", "help": "summarise an agent's transcript"},
         "--export": {"metavar": "FILE", "help": "write one task as Markdown, for someone else"},
         "--import": {"metavar": "FILE", "dest": "source", "help": "make such a task pending here"},
-        "--full": switch("every request, plan and last reply, with no budget"),
+        "--full": switch(
+            "every request, plan and last reply, with no budget; to export, all turns"
+        ),
         **SCOPE_FLAGS,
         **JSON_FLAG,
     },
@@ -24953,7 +24975,11 @@ def command_mcp(store: Store, options: Options) -> None:
     "serve",
     "run the web page, the JSON API and MCP over HTTP",
     {
-        "--bind": {"default": DEFAULT_BIND, "help": f"address and port ({DEFAULT_BIND})"},
+        "--bind": {
+            "metavar": "ADDRESS",
+            "default": DEFAULT_BIND,
+            "help": f"address and port ({DEFAULT_BIND})",
+        },
         "--open": switch("open the web page in a browser"),
         "--no-auth": switch("ask for no token (loopback only)"),
     },
@@ -25393,7 +25419,14 @@ def command_sync(store: Store, options: Options) -> None:
 @as_command(
     "backup",
     "write the journal, wiki and settings to one archive",
-    {"-o --to": {"default": "", "help": "a file or folder (default: backups/)"}, **JSON_FLAG},
+    {
+        "-o --to": {
+            "metavar": "PATH",
+            "default": "",
+            "help": "a file or folder (default: backups/)",
+        },
+        **JSON_FLAG,
+    },
 )
 def command_backup(store: Store, options: Options) -> None:
     made = write_backup(store, options.to)

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 import ai_memory
+from ci import manual
 from tests.support.harness import BINARY, ROOT, WINDOWS
 
 pytestmark = pytest.mark.skipif(WINDOWS, reason="the same on every system, and slow under Wine")
@@ -41,6 +42,15 @@ def test_the_reference_has_each_command_with_its_flags_and_summary():
     }
     commands = ai_memory.COMMANDS.items()
     assert documented == {name: (shown_flags(c), c.summary.lower()) for name, c in commands}
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_make_manual_has_nothing_to_change(page):
+    text = page.read_text("utf-8")
+    assert manual.PAGES[page](text) == text
+    lacking = re.sub(r"(?m)^\| `(?:why |memory_why|GET P/why).*\n", "", text)
+    assert lacking != text
+    assert len(manual.PAGES[page](lacking).splitlines()) == len(text.splitlines())
 
 
 def test_the_reference_has_each_setting_and_variable():

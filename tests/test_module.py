@@ -118,10 +118,10 @@ import ai_memory
 
 
 def test_loading_it_reads_neither_the_environment_nor_the_working_folder(world):
-    """A fork would keep what was read. The one exception is why the harness has NEVER_FORKED."""
+    """A fork would keep what was read."""
     printed = world.run("-c", WATCH_THE_ENVIRONMENT, program=sys.executable, cwd=ROOT).stdout
     lines = {SOURCE.split("\n")[int(number) - 1] for number in printed.split()}
-    assert [line for line in lines if '".claude.json"' not in line] == []
+    assert lines == set()
 
 
 def test_the_public_names_are_the_entry_point_and_the_version():

@@ -302,6 +302,8 @@ class Scene:
         for name in "recent status briefing memories lint install_self_routing".split():
             self.tool(f"memory_{name}")
         self.tool("memory_query", query="pennies", explain=True)
+        for query, limit in (("q", "n"), ("search", "top_k")):  # the Rust tool's other names
+            assert len(self.tool("memory_query", **{query: "cart pennies", limit: 1})["hits"]) == 1
         self.tool("memory_explore", focus="pennies")
         self.tool("memory_read_page", path="notes/money.md")
         self.tool("memory_read_session_observations", session_id=self.claude.id)

@@ -271,7 +271,7 @@ def test_an_mcp_message_may_have_10_mib_and_a_batch_100(world):
     assert "100" in said[5]["error"]["message"]
 
 
-DEPTHS = (200, 400, 600, *range(940, 1000, 6), 100_000)  # Python gives up at about 1,000
+DEPTHS = (200, 400, 600, *range(940, 1000, 2), 100_000)  # Python gives up at about 1,000
 
 
 @pytest.mark.frozen  # which depth is the last to fit depends on the frames below `main`

@@ -18,8 +18,6 @@ BINARY = Path(os.environ.get("AI_MEMORY_TEST_BINARY") or ROOT / "dist" / PROGRAM
 ALL_FROZEN = bool(os.environ.get("AI_MEMORY_TEST_BINARY")) or sys.platform != "linux"
 # What these do depends on which file was started.
 SETTING_UP = {"init", "install-hooks", "install-mcp", "uninstall", "run", "doctor", "bench"}
-# These use the path of Claude Code's MCP settings, which is worked out as the module loads.
-NEVER_FORKED = {"init", "install-mcp", "uninstall"}
 INHERITED = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "COMPUTERNAME", "LANG")
 
 
@@ -66,7 +64,7 @@ class World:
             program = BINARY  # the unpacked one would take the store that it lies in
         program = program or (self.program if SETTING_UP.isdisjoint(words) else self.installer)
         options = {"input": stdin, "cwd": cwd or self.project, "env": variables, "timeout": 300}
-        can_fork = self.warm and not popen and NEVER_FORKED.isdisjoint(words)
+        can_fork = self.warm and not popen
         if can_fork and program == self.warm.program:
             done = self.warm.run([str(program), *words], **options)
         else:

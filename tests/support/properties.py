@@ -93,7 +93,9 @@ def payloads(chance, folder):
 
     def send(event, agent, payload):
         flags = {"--event": event, "--agent": agent}
-        return m.Hook(store, flags, m.parse_object(json.dumps(payload)), is_remote=True).run()
+        return m.AnsweringHook(
+            store, m.HookFlags(flags), m.parse_object(json.dumps(payload)), is_remote=True
+        ).run()
 
     send("user-prompt-submit", agent, where | {"prompt": "Rename the zebra module."})
     for call in (chance.choice(calls) for _ in range(4)):
@@ -227,7 +229,7 @@ def storage(chance, folder):
 
     def send(event, **fields):
         payload = {"session_id": "one", "cwd": cwd, "transcript_path": str(transcript), **fields}
-        m.Hook(store, {"--event": event}, payload, is_remote=True).run()
+        m.AnsweringHook(store, m.HookFlags({"--event": event}), payload, is_remote=True).run()
 
     def call(tool, **arguments):
         with contextlib.suppress(m.AiMemoryError):  # refusing it is as good
@@ -306,7 +308,9 @@ class Routes:
         }
         for event, fields in calls.items():
             flags = {"--event": event, "--agent": "claude-code"}
-            m.Hook(m.Store(self.store.folder), flags, where | fields, is_remote=True).run()
+            m.AnsweringHook(
+                m.Store(self.store.folder), m.HookFlags(flags), where | fields, is_remote=True
+            ).run()
 
     def transcript(self):
         common = {"cwd": self.cwd, "timestamp": "2026-01-05T10:00:00Z"}
