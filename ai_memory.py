@@ -16210,8 +16210,9 @@ class Feed:
         stamp = journal_stamp(self.store, self.project, LEDGER_LOG)
         saved = parse_object(self.index.progress(self.project, "ledger"))
         ledger = Ledger(self.store, self.project, True, saved)
-        due = {card["session"]: card for card in self.due_cards()} if self.is_upkeep else {}
-        cards = [c for c in (due | ledger.cards).values() if c["project"] == self.project]
+        known = [*ledger.cards.values(), *(self.due_cards() if self.is_upkeep else ())]
+        known.sort(key=operator.itemgetter("worked", "revised"))  # a sync may bring an older one
+        cards = {c["session"]: c for c in known if c["project"] == self.project}.values()
         for done, card in enumerate(sorted(cards, key=lambda card: card["began"]), 1):
             if has_work(card := self.settled(card)):
                 self.take(card)
@@ -20885,7 +20886,12 @@ class Operations:
         text = plain_newlines(text.removeprefix("\ufeff"))
         if FRONT_MATTER.match(text) and not FRONT_MATTER.match(without_private(text)):
             raise AiMemoryError("a <private> tag in the front matter is not closed; close it there")
-        page = new_page(name, self.stored_words(text), {k: v for k, v in fields.items() if v})
+        # Front matter is redacted by its values, since its escapes would hide a secret.
+        matter = found[0] if (found := FRONT_MATTER.match(text)) else ""
+        self.stored_words(matter)
+        text = matter + self.stored_words(text.removeprefix(matter))
+        page = new_page(name, text, {k: v for k, v in fields.items() if v})
+        page = self.stored_words(page) if matter else page
         if self.caller is not None:
             self.guard_rules(name, page)
         write_page(self.scope, name, page)
