@@ -13813,34 +13813,52 @@ def unquoted_sentences(prompt: str) -> list[str]:
     ]
 
 
+def with_list_spelt_out(prompt: str) -> str:
+    """Each item under "From now on:" becomes a request of its own."""
+    if not (listed := LISTED_REQUESTS.match(prompt)):
+        return prompt
+    lead = "Remember that" if listed["memory"] else "From now on,"
+    items = (LIST_MARKS.sub("", item).strip() for item in listed["items"].splitlines())
+    return "".join(f"{lead} {item}\n" for item in items) + prompt[listed.end() :]
+
+
+def opening_requests(prompt: str, found: list[tuple[str, Wish | None]]) -> Iterator[Wish]:
+    """Those that open a prompt, unless what follows may speak of them as a text."""
+    others = [sentence for sentence, wish in found if not wish]
+    pointers = [other.rstrip(":") for other in others[:2]] + [*filter(is_question, others)]
+    if any(map(POINTS_AT_TEXT.search, pointers)):
+        return
+    if not (found and prompt.replace("**", "").lstrip().startswith(found[0][0])):
+        return
+    for sentence, wish in found:
+        is_remark = len(sentence.split()) <= 2 and sentence.endswith(("!", "."))  # "Thanks!"
+        if wish:
+            yield wish
+        elif not is_remark:
+            return
+
+
 def requests_in(prompt: str) -> list[Wish]:
     """Nothing tells pasted words from typed ones, so a request is sure only by where it stands.
 
     A bare one must be all of the prompt. Any other must open it, or close a line that has one
     sentence before it.
     """
-    if listed := LISTED_REQUESTS.match(prompt):
-        lead = "Remember that" if listed["memory"] else "From now on,"
-        items = (LIST_MARKS.sub("", item).strip() for item in listed["items"].splitlines())
-        prompt = "".join(f"{lead} {item}\n" for item in items) + prompt[listed.end() :]
+    prompt = with_list_spelt_out(prompt)
     sentences = unquoted_sentences(prompt)
     pairs = itertools.pairwise([*sentences, ""])
     found = [(own, wish_in(own, following)) for own, following in pairs if not KEEP_THAT.match(own)]
     others = [sentence for sentence, wish in found if not wish]
+    wishes = [wish for _, wish in found if wish]
     is_all_typed = erasable_words(" ".join(sentences)) == erasable_words(LIST_MARKS.sub("", prompt))
     is_whole = is_all_typed and not others
     is_closing = is_all_typed and others == sentences[:1] and "\n" not in prompt.strip()
     is_closing = is_closing and not POINTS_AT_TEXT.search(" ".join(others))
-    pointers = [other.rstrip(":") for other in others[:2]] + [*filter(is_question, others)]
-    is_asked_about = any(map(POINTS_AT_TEXT.search, pointers))
-    is_opening = prompt.replace("**", "").lstrip().startswith(tuple(sentences[:1]))
-    for sentence, wish in found:
-        is_remark = len(sentence.split()) <= 2 and sentence.endswith(("!", "."))  # "Thanks!"
-        is_opening = is_opening and (wish is not None or is_remark) and not is_asked_about
-        if wish:
-            is_placed = is_whole or (wish.form != "bare" and (is_opening or is_closing))
-            wish.is_sure = is_placed and not MAY_BE_IN_PASSING.search(wish.words)
-    return [wish for _, wish in found if wish]
+    opening = [*opening_requests(prompt, found)]
+    for wish in wishes:
+        is_placed = is_whole or (wish.form != "bare" and (is_closing or wish in opening))
+        wish.is_sure = is_placed and not MAY_BE_IN_PASSING.search(wish.words)
+    return wishes
 
 
 LIST_MARKS = lazy_pattern(f"(?m)^{LIST_MARK.source}")
@@ -16259,31 +16277,31 @@ class Feed:
 
     def take(self, card: Card, is_retold: bool = False) -> None:
         """`is_retold` if its log has gained what is no work, and so leaves its card alone."""
-        index = self.index
-        own = handoff_id(card)
-        known = next(iter(index.rows("SELECT * FROM sessions WHERE session = ?", own)), None)
-        if known and known["worked"] > card["worked"]:
+        query = "SELECT worked, revision, title, page_is FROM sessions WHERE session = ?"
+        known = self.index.rows(query, handoff_id(card))
+        worked, revision, title, page_is = known[0] if known else (0, "", "", "")
+        if worked > card["worked"]:
             return
-        is_new = is_retold or not known or known["revision"] != revision_of(card)
-        was_due = bool(known and known["page_is"] == "due" and self.pages_of(card))
-        is_due = self.is_due(card) or (
-            self.pages_of(card) if is_retold else not known and self.lacks_turns(card)
-        )
-        title = known["title"] if known else ""
-        if is_new or (self.is_upkeep and (is_due or was_due)):
+        is_new = is_retold or revision != revision_of(card)
+        is_outdated = is_retold or page_is == "due" or (not known and self.lacks_turns(card))
+        is_due = self.is_due(card) or (is_outdated and bool(self.pages_of(card)))
+        if is_new or (is_due and self.is_upkeep):
             turns = split_turns(events := read_events(self.store, card))
             title = session_title(card, turns)
             if is_new:
-                SessionHistory(card, turns).save(index)
-            if is_due or was_due:
+                SessionHistory(card, turns).save(self.index)
+            if is_due:
                 openings = {event.get("redactor") for event in events if event["kind"] == "open"}
                 self.show(card, turns, is_redacted=openings == {REDACTOR})
+        self.list_session(card, title, "due" if is_due and not self.is_upkeep else "")
+
+    def list_session(self, card: Card, title: str, page_is: str) -> None:
+        names = (own := handoff_id(card), self.project, card["session"], card["agent"])
         times = (card["began"], card["worked"], bool(card.get("ended")))
-        about = (condition_of(card), title, source_of(card), revision_of(card))
-        row = (own, self.project, card["session"], card["agent"], *times, *about)
-        page_is = "due" if (is_due or was_due) and not self.is_upkeep else ""
-        index.rows(f"INSERT OR REPLACE INTO sessions VALUES (?{', ?' * len(row)})", *row, page_is)
-        index.rows("INSERT OR REPLACE INTO cards VALUES (?, ?)", own, json_text(card))
+        about = (condition_of(card), title, source_of(card), revision_of(card), page_is)
+        row = (*names, *times, *about)
+        self.index.rows(f"INSERT OR REPLACE INTO sessions VALUES (?{', ?' * (len(row) - 1)})", *row)
+        self.index.rows("INSERT OR REPLACE INTO cards VALUES (?, ?)", own, json_text(card))
 
     def show(self, card: Card, turns: list[Turn], is_redacted: bool) -> None:
         """Over its own untouched page. Beside an edited one, and only if there is new work."""
