@@ -16207,6 +16207,9 @@ class Feed:
     def made(self) -> dict[str, str]:
         return pages_made(self.store, self.project)
 
+    def stamps_of(self, name: str) -> list[str]:
+        return [self.transcript_stamp(self.store, name), file_digest(state_path(self.store, name))]
+
     def is_behind(self) -> bool:
         """A session in mid-turn can gain work with no new line in the ledger."""
         store = self.store
@@ -16215,7 +16218,7 @@ class Feed:
         ):
             return True
         return any(
-            stamps != [self.transcript_stamp(store, name), file_digest(state_path(store, name))]
+            stamps != self.stamps_of(name)
             for name, stamps in json.loads(self.index.progress(self.project, "unsettled")).items()
         )
 
@@ -16227,12 +16230,17 @@ class Feed:
         """It reads on from where it was in the ledger."""
         stamp = journal_stamp(self.store, self.project, LEDGER_LOG)
         saved = parse_object(self.index.progress(self.project, "ledger"))
+        saved_cards = dict(saved["cards"]) if saved and not self.is_upkeep else {}
+        stamps = as_dict(parse_object(self.index.progress(self.project, "unsettled")))
         ledger = Ledger(self.store, self.project, True, saved)
         known = [*ledger.cards.values(), *(self.due_cards() if self.is_upkeep else ())]
         known.sort(key=operator.itemgetter("worked", "revised"))  # a sync may bring an older one
         cards = {c["session"]: c for c in known if c["project"] == self.project}.values()
         for done, card in enumerate(sorted(cards, key=lambda card: card["began"]), 1):
-            if has_work(card := self.settled(card)):
+            name = card["session"]
+            if saved_cards.get(name) == card and stamps.get(name) == self.stamps_of(name):
+                self.unsettled[name], self.stamps[name] = card, stamps[name]  # it is as it was
+            elif has_work(card := self.settled(card)):
                 self.take(card)
             if done % PAGES_PER_COMMIT == 0:
                 self.index.db.commit()

@@ -84,7 +84,7 @@ STARTUP_MODULES = re.compile(r"encodings/(?:__init__|aliases|utf_8|ascii|latin_1
 # These stay out of the zip, from which Python reads and unmarshals each module twice.
 EVERY_COMMANDS_MODULES = set(
     "__future__ _weakrefset argparse collections contextlib contextvars copyreg datetime"
-    " decimal enum fnmatch functools gettext importlib ipaddress json keyword locale numbers"
+    " decimal enum fnmatch functools gettext heapq importlib ipaddress json keyword locale numbers"
     " operator pathlib platform portalocker re reprlib sqlite3 textwrap threading tomllib types"
     " typing urllib uuid warnings".split()
 )
@@ -238,7 +238,7 @@ def python_modules(analysis: Analysis) -> tuple[bytes, dict[str, bytes]]:
             code = compile(Path(source).read_bytes(), name + ".py", "exec", optimize=2)
             files[name + ".pyc"] = as_pyc(code)
         else:  # or a namespace package, which a zip can only hold as a plain one
-            files[name + "/__init__.pyc"] = as_pyc(compile("", name, "exec"))
+            files[module.replace(".", "/") + "/__init__.pyc"] = as_pyc(compile("", name, "exec"))
     startup = {name: files.pop(name) for name in [*files] if STARTUP_MODULES.fullmatch(name)}
     # A package can't be partly in a zip, and an extension module can't be in one at all.
     mixed = {Path(name).parts[0] for name, _, _ in analysis.binaries}
