@@ -285,3 +285,16 @@ def test_an_agent_moves_no_rules_in_or_out_wholesale(world, way):
     merging, restoring = ("projects", "merge", "blog", "shop"), ("restore", "--from", archive)
     world.run(*(merging if way == "merge" else (*restoring, "--force")), env=AGENT, check=False)
     assert rules(world) == [RULE]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "kept"),
+    [
+        ("From now on:\n- use pnpm\n- never push to main", ["never push to main", "use pnpm"]),
+        ("Thanks! From now on use pnpm. Now fix the cart bug.", ["use pnpm."]),
+        ("Always getting a 500 on login", []),
+    ],
+)
+def test_a_list_or_a_word_of_thanks_hides_no_request_and_a_complaint_is_none(world, prompt, kept):
+    say(world, prompt)
+    assert sorted(map(str.lower, rules(world))) == kept

@@ -350,3 +350,51 @@ def test_a_table_of_long_names_under_a_telling_word_is_read_in_time(world):
     name = "TestListOrphanedSessionStates_RecentSessionNotOrphanedOrEvenOlderThanThat_with_more"
     leave(world, "Run the tests", f"| Token | Result |\n| {name.lower()} | ok |\n| {name} | ok |")
     assert name in world.texts("reply")[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("  secret: shop-tls-cert", "shop-tls-cert"),
+        ('  "resetPassword": "Send reset link",', "Send reset link"),
+        ('AUTH: "oauth2-proxy"', "oauth2-proxy"),
+    ],
+)
+def test_a_name_or_a_label_in_a_file_that_was_read_stays_in_the_users_rules(world, line, words):
+    remember(world, rule := f"Never change {words} here.")
+    session = world.session()
+    session.prompt("Read the settings")
+    session.shell("cat values.yaml", f"tls:\n{line}\n")
+    world.run("maintain")
+    assert [each["text"] for each in world.json("rules")] == [rule]
+
+
+def test_everyday_words_of_a_private_remark_stay_in_the_users_rules(world):
+    remember(world, rule := "Always check authentication on ubuntu22.04 before 2027-03-01.")
+    leave(world, "Fix it <private>Acme hates authentication on ubuntu22.04 by 2027-03-01</private>")
+    world.run("maintain")
+    assert [each["text"] for each in world.json("rules")] == [rule]
+
+
+@pytest.mark.parametrize("value", ["plumtiger77", "MyDogRex", "xkqzvbnmwp", "winter_canyon"])
+@pytest.mark.parametrize("place", ["", "api/.env:", ".env:3:"])
+def test_a_password_that_a_search_printed_is_known(world, place, value):
+    session = world.session()
+    session.prompt("Find the setting")
+    session.shell("grep -r DB_ .", f"{place}DB_PASSWORD={value}\n")
+    leave(world, "Connect", f"It connects with {value} fine.")
+    assert_gone(world, value)
+
+
+def test_a_name_with_a_number_is_no_password(world):
+    leave(world, prompt := "Rename widget118 to shard0003 in build2024")
+    assert world.texts("prompt") == [prompt]
+
+
+@needs_git
+def test_sync_holds_back_a_page_with_a_bare_key(tmp_path, runtime):
+    desktop, _ = two_machines(tmp_path.resolve(), runtime)
+    desktop.run("write-page", "--path", "a.md", "--body", "Plain.")
+    [page] = desktop.data.glob("pages/*/a.md")
+    page.with_name("b.md").write_text(f"I rotated it, the new one is {RANDOM}\n")
+    assert [path.rpartition("/")[2] for path in desktop.sync()["held_back"]] == ["b.md"]

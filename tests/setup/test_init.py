@@ -10,7 +10,7 @@ import pytest
 
 import ai_memory
 from tests.support.harness import WINDOWS, snapshot
-from tests.support.serving import rpc
+from tests.support.serving import eventually, rpc
 
 # On Windows `init --yes` edits the real registry; test_windows.py does so and puts it back.
 posix_only = pytest.mark.skipif(WINDOWS, reason="the PATH is set by a link and a shell profile")
@@ -164,3 +164,15 @@ def test_on_a_mac_no_new_profile_hides_the_one_that_bash_reads(monkeypatch, tmp_
     monkeypatch.setattr(ai_memory, "xdg_config", lambda *below: str(tmp_path.joinpath(*below)))
     monkeypatch.setattr(sys, "platform", "darwin")
     assert ai_memory.profile_with_path().path == tmp_path / ".profile"
+
+
+@posix_only
+def test_init_leaves_a_large_history_to_the_background(newcomer):
+    [small] = newcomer.home.glob(".claude/projects/*/*.jsonl")
+    large = small.with_name("large.jsonl")
+    large.write_bytes(small.read_bytes().replace(b"cart", b"tax") + b"\n" + b" " * (11 << 20))
+    os.utime(large, (1e9, 1e9))
+    told = newcomer.run("init", "--yes", env={"AI_MEMORY_BACKGROUND": None}).stdout
+    assert "Imported 1 session. The rest follow in the background" in told
+    eventually(lambda: newcomer.json("status")["importing"] is None)
+    assert len(newcomer.json("sessions")) == 2

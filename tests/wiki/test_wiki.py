@@ -497,3 +497,18 @@ def test_no_part_of_front_matter_carries_a_secret_in(world):
     write(world, "a.md", f"---\n{matter}---\nOtters.")
     assert TOKEN[4:].encode() not in world.stored_bytes()
     assert world.json("lint") == []
+
+
+def test_a_read_finds_an_open_session_and_writes_no_page(world):
+    session = world.session()
+    session.prompt("Never use floats for money.")
+    session.edit("cart.py")
+    for turn, word in enumerate(("alpacas", "badgers"), 2):
+        session.reply("Done.")
+        session.prompt(f"Add {word} to the cart.")
+        [hit] = world.json("search", word)
+        assert hit["turn"] == turn and word in world.run("read-page", "--path", hit["path"]).stdout
+    assert world.json("why", "cart.py") and world.json("log") and world.json("sessions")
+    assert [*world.data.glob("pages/**/*.md")] == []
+    world.run("maintain")
+    assert [f"sessions/{page.name}" for page in session_pages(world)] == [hit["path"]]
