@@ -115,6 +115,7 @@ class Maintain(Victim):
         assert len(hits) == 1, f"{len(hits)} pages for one session"
 
     def finish(self):
+        self.run("maintain")  # the last one was killed, and a search writes no page
         pages = files_in(self.world.data / "pages", "sessions/*.md").values()
         assert len(pages) == self.number, f"{len(pages)} pages for {self.number} sessions"
         assert all(b"## Conversation" in page for page in pages), "a page is cut short"
