@@ -96,6 +96,7 @@ UNUSED_MODULES = [
     *("asyncio", "multiprocessing", "pydoc", "unittest", "doctest", "pdb"),
     # On macOS truststore asks for the system's version, which is kept in an XML file.
     *(() if sys.platform == "darwin" else ("xml",)),
+    *(("psutil",) if sys.platform == "linux" else ()),
     # portalocker takes pywin32 where the tests' packages have brought it, and does without it.
     *("pywintypes", "win32con", "win32file", "winerror"),
     *(
@@ -160,7 +161,12 @@ def deferred(nodes: list[ast.stmt], bodies: bytearray) -> list[ast.stmt]:
 
 
 def can_wait(function: ast.FunctionDef) -> bool:
-    """A decorator may read it at once, `super` needs its class, and a default its scope."""
+    """A decorator may read it at once, `super` needs its class, and a default its scope.
+
+    From Python 3.13, a plain function that takes on a generator's code prints a warning.
+    """
+    if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in ast.walk(function)):
+        return False
     names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
     is_constant = all(isinstance(default, ast.Constant) for default in defaults)

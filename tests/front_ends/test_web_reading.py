@@ -8,6 +8,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from ai_memory import passages_of, split_front_matter
 from tests.support.browsing import browser, folder, person, server  # noqa: F401
 from tests.support.harness import World, assert_in_order
 from tests.support.long_session import FAILING_TURNS, RARE_TURN, RARE_WORD, write_long_session
@@ -77,7 +78,10 @@ def test_a_hit_lands_on_its_turn_and_filters_narrow_the_hits(person, shop):
 def test_a_hit_outside_the_conversation_does_not_open_all_of_it(person, shop):
     open_long_session(person, shop)
     person.follow("Its page")
-    person.page.goto(f"{person.page.url}?q=task&at=1#hit")
+    [page] = shop.parent.glob(f"data/pages/*/sessions/{person.page.url.rpartition('/')[2]}")
+    passages = passages_of(split_front_matter(page.read_text("utf-8"))[1])
+    number = next(n for n, passage in enumerate(passages, 1) if "Last task:" in passage)
+    person.page.goto(f"{person.page.url}?q=task&at={number}#hit")
     assert person.sees("#hit") and "module_250" not in person.text("article")
 
 
