@@ -398,3 +398,9 @@ def test_sync_holds_back_a_page_with_a_bare_key(tmp_path, runtime):
     [page] = desktop.data.glob("pages/*/a.md")
     page.with_name("b.md").write_text(f"I rotated it, the new one is {RANDOM}\n")
     assert [path.rpartition("/")[2] for path in desktop.sync()["held_back"]] == ["b.md"]
+
+
+def test_a_dotenv_file_as_powershell_saves_it_is_read(world):
+    (world.project / ".env").write_text(f"{TELLING}\r\n", "utf-16")
+    leave(world, "Connect", REPEAT)
+    assert_gone(world)

@@ -214,3 +214,12 @@ def test_codexs_daemon_heeds_a_private_window_that_was_started_elsewhere(world, 
         session.prompt(HIDDEN)
     assert ("not recording" if flags else ": recording this session") in notice
     assert world.texts("prompt") == [OAUTH] + ([] if flags else [HIDDEN])
+
+
+def test_a_folder_with_capture_off_stays_out_when_it_is_moved_elsewhere(world):
+    client = world.repository("client")
+    (client / ".ai-memory.toml").write_text("[capture]\nenabled = false")
+    Claude(world, client).prompt(HIDDEN)
+    (archive := world.folder / "archive").mkdir()
+    client.rename(archive / "client")
+    assert_unstored(world)
