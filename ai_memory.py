@@ -6494,8 +6494,12 @@ class Session(CardFold, Lock):
         return found
 
 
+def may_work_in_background() -> bool:
+    return not is_switched_off(os.environ.get("AI_MEMORY_BACKGROUND"))
+
+
 def start_maintain(store: Store) -> None:
-    if not is_switched_off(os.environ.get("AI_MEMORY_BACKGROUND")):
+    if may_work_in_background():
         spawn([*own_command(), "--data-dir", plain_path(store.folder), "maintain", "--background"])
 
 
@@ -13236,10 +13240,11 @@ def is_sealed(page: bytes) -> bool:
 
 def cleaned_page(page: str) -> str:
     """A person's page may well have a bare hash or a name with a number, but not a bare key."""
-    found = () if is_sealed(utf8(page)) else LONG_STRING.finditer(redacted(page))
-    drawn = (key for key in found if MIXED_RUN.search(key[0]) and looks_drawn(key.string, key))
-    spans = [key.span() for key in drawn if not is_labelled(key.string, *key.span())]
-    return with_spans_blanked(redacted(page), spans)
+    text = redacted(page)
+    found = () if is_sealed(utf8(page)) else LONG_STRING.finditer(text)
+    drawn = (key for key in found if MIXED_RUN.search(key[0]) and looks_drawn(text, key))
+    spans = [key.span() for key in drawn if not is_labelled(text, *key.span())]
+    return with_spans_blanked(text, spans)
 
 
 def is_torn(path: str, data: bytes) -> bool:
@@ -13263,10 +13268,11 @@ def torn_pages(ledger: Ledger) -> Iterator[tuple[Path, str]]:
     store = ledger.store
     folder = Path(store.path("pages", ledger.project, SESSIONS))
     names = grouped(list_folder(str(folder)), lambda name: name[-11:-3])
+    made = pages_made(store, ledger.project)
     for card in ledger.cards.values():
         for name in names[handoff_id(card)] if card["project"] == ledger.project else ():
             if not is_sealed(data := read_file(str(folder / name))):
-                source = pages_made(store, ledger.project).get(source_of(card), "")
+                source = made.get(source_of(card), "")
                 turns = split_turns(read_events(store, card))
                 text = session_page_text(session_page(card, turns, name, Path(source).stem))
                 if is_torn_copy(name, data, utf8(sealed(as_saved(store, text)))):
@@ -21364,7 +21370,7 @@ def memory_log(
     *,
     since: Since = "",
     until: Until = "",
-    file: Annotated[str, msgspec.structs.replace(OF_FILE, only="command route")] = "",
+    file: Annotated[str, About(OF_FILE.help, only="command route", metavar="PATH")] = "",
     branch: Annotated[str, About(OF_BRANCH.help, only="command route")] = "",
     agent: Annotated[str, About(OF_AGENT.help, only="command route")] = "",
     everywhere: Annotated[
@@ -24354,7 +24360,7 @@ def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
 def import_history(store: Store) -> None:
     print("Importing the newest first, without secrets.", flush=True)
     job = FirstImport(store)
-    imported = job.run(is_hurried=not is_switched_off(os.environ.get("AI_MEMORY_BACKGROUND")))
+    imported = job.run(is_hurried=may_work_in_background())
     rest = (
         " The rest follow in the background, and `status` shows how far." if job.progress() else ""
     )
@@ -24771,7 +24777,7 @@ def flag_for(parameter: Parameter) -> tuple[str, Json]:
         settings["choices"] = typing.get_args(parameter.type)
     elif kind is collections.abc.Sequence:
         settings["action"] = "append"
-    elif parameter.type in (int, Limit) or getattr(parameter.type, "__origin__", None) is int:
+    elif getattr(parameter.type, "__origin__", parameter.type) is int:  # with its bounds or without
         settings["type"] = positive_number
     settings |= {"metavar": about.metavar} if about.metavar else {}
     settings |= {"dest": parameter.name, "required": parameter.default is msgspec.NODEFAULT}

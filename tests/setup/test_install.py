@@ -1,18 +1,17 @@
 """`init`, `install-hooks`, `uninstall` and `run`."""
 
-import contextlib
 import json
 import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tomllib
 
 import pytest
 
 from tests.support.harness import BINARY, PROGRAM, WINDOWS
+from tests.support.terminal import init_at_a_terminal
 
 posix_only = pytest.mark.skipif(WINDOWS, reason="needs POSIX modes, links, shells or terminals")
 
@@ -107,13 +106,7 @@ def test_the_command_that_init_prints_works_as_typed(world):
 )
 def test_init_on_a_terminal_installs_every_agents_hooks_if_agreed(world, typed, installed):
     add_agents(world)
-    keyboard, terminal = os.openpty()
-    os.write(keyboard, typed)
-    with subprocess.Popen([BINARY, "init"], env=world.env, stdin=terminal, stdout=terminal) as init:
-        os.close(terminal)
-        with open(keyboard, "rb", buffering=0) as screen, contextlib.suppress(OSError):
-            screen.read()  # until the program closes the terminal, which Linux calls an error
-    assert init.returncode == 0
+    init_at_a_terminal(world, typed)
     assert [agent for agent, file in FILES.items() if (world.home / file).exists()] == installed
 
 

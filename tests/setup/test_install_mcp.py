@@ -1,14 +1,13 @@
 """`install-mcp`, with `init` offering it and `uninstall` reversing it."""
 
-import contextlib
 import json
 import os
-import subprocess
 import tomllib
 
 import pytest
 
-from tests.support.harness import BINARY, WINDOWS, snapshot
+from tests.support.harness import WINDOWS, snapshot
+from tests.support.terminal import init_at_a_terminal
 
 FILES = {
     "claude-code": ".claude.json",
@@ -213,13 +212,7 @@ def test_init_tells_of_it_until_it_is_installed_and_uninstall_takes_hooks_too(wo
 @pytest.mark.skipif(WINDOWS, reason="needs a POSIX terminal")
 @pytest.mark.parametrize(("answer", "installed"), [(b"y\n", [*FILES]), (b"n\n", [])])
 def test_init_on_a_terminal_adds_it_for_every_agent_if_agreed(world, answer, installed):
-    keyboard, terminal = os.openpty()
-    os.write(keyboard, answer)
-    with subprocess.Popen([BINARY, "init"], env=world.env, stdin=terminal, stdout=terminal) as init:
-        os.close(terminal)
-        with open(keyboard, "rb", buffering=0) as screen, contextlib.suppress(OSError):
-            screen.read()  # until the program closes the terminal, which Linux calls an error
-    assert init.returncode == 0
+    init_at_a_terminal(world, answer)
     written = [agent for agent, file in FILES.items() if (world.home / file).exists()]
     assert written == installed and all(ours(world, agent) for agent in written)
 
