@@ -103,7 +103,7 @@ bench-windows: build-windows
 
 lint-ci: $(TOOLS)/ready
 	$(TOOLS)/bin/actionlint -shellcheck $(TOOLS)/bin/shellcheck
-	$(TOOLS)/bin/shellcheck .ci/run ci/*.sh ci/release/*.sh
+	$(TOOLS)/bin/shellcheck .ci/run ci/*.sh ci/release/*.sh ci/release/templates/*.sh
 
 # The .exe is included once it has been built, and is then kept as fresh as the other.
 dist: build $(wildcard dist/ai-memory.exe)
