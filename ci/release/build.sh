@@ -27,5 +27,11 @@ run python -m pip install --quiet -r ci/requirements-dev.txt
 
 export AI_MEMORY_TEST_BINARY=$program # every test runs on what is released
 run python -m pytest -q -n auto -m "$tests"
-run "${bench[@]}" | tee dist/bench.txt
-run python -m ci.release.dist $program
+zip=$(run python -m ci.release.dist --release $program | tr -d '\r')
+zip=${zip##*[/\\]}
+[[ $zip =~ ([a-z]+-[a-z0-9_]+)\.zip$ ]]
+{
+  run python -m ci.release.quickstart "dist/$zip"
+  echo
+  run "${bench[@]}"
+} | tee "dist/timings-${BASH_REMATCH[1]}.txt"

@@ -31,6 +31,8 @@ LIBRARY_LICENCES = {
     r"libssl|libcrypto": ("openssl.txt",),
     r"vcruntime": ("vcruntime.txt",),
 }
+GLIBC_SYMBOL = re.compile(rb"GLIBC_2\.(\d+)")
+OLDEST_GLIBC = 17  # 2.17, as the manual promises. A build needs what its Python was built for.
 
 
 class Contents(NamedTuple):
@@ -38,6 +40,7 @@ class Contents(NamedTuple):
     platform: str
     libraries: set[str]
     modules: set[str]
+    glibc: int  # the minor version that it needs, or 0 on other systems
 
 
 def unpack(executable: Path, data: Path) -> None:
@@ -57,10 +60,12 @@ def contents_of(executable: Path) -> Contents:
         build = json.loads(record.read_bytes())
         with zipfile.ZipFile(record.parent / build["build"] / "library.zip") as library:
             code = [name for name in build["files"] + library.namelist() if name.endswith(".pyc")]
+        files = (record.parent / build["build"] / name for name in build["files"])
+        glibc = [int(minor) for file in files for minor in GLIBC_SYMBOL.findall(file.read_bytes())]
     names = (name.rpartition("/")[2] for name in build["files"])
     libraries = set(filter(SHARED_LIBRARY.fullmatch, names))
     modules = {re.split(r"[/.]", name.removeprefix("modules/"))[0] for name in code}
-    return Contents(build["version"], record.parent.name, libraries, modules)
+    return Contents(build["version"], record.parent.name, libraries, modules, max(glibc, default=0))
 
 
 def library_licences(library: str) -> dict[str, bytes]:
@@ -89,8 +94,16 @@ def licences_for(contents: Contents) -> dict[str, bytes]:
     return licences
 
 
-def pack(executable: Path, output: Path) -> Path:
+def pack(executable: Path, output: Path, is_release: bool) -> Path:
     contents = contents_of(executable)
+    if contents.glibc > OLDEST_GLIBC:
+        fault = (
+            f"{executable.name} needs glibc 2.{contents.glibc}, so it is not for release. "
+            f"Built with conda-forge's Python, it needs 2.{OLDEST_GLIBC}."
+        )
+        if is_release:
+            raise SystemExit(fault)
+        print(fault, file=sys.stderr)
     files = {
         "ai-memory" + (".exe" if executable.suffix == ".exe" else ""): executable.read_bytes(),
         "QUICKSTART.txt": (ROOT / "docs" / "quickstart.md").read_bytes(),
@@ -117,11 +130,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("executables", nargs="*", type=Path, default=sorted(built))
     parser.add_argument("--output", type=Path, default=ROOT / "dist")
+    parser.add_argument("--release", action="store_true", help="refuse what needs a newer glibc")
     options = parser.parse_args()
     if not options.executables:
         parser.error("dist/ holds no executable; run `make build`")
     options.output.mkdir(parents=True, exist_ok=True)
-    zips = [pack(executable.resolve(), options.output) for executable in options.executables]
+    zips = [pack(path.resolve(), options.output, options.release) for path in options.executables]
     write_checksums(zips, options.output / "SHA256SUMS")
     print(*zips, sep="\n")
 

@@ -47,6 +47,31 @@ def test_from_the_zip_to_a_handoff_with_no_python(release, tmp_path):
     assert "Fix the cart" in json.loads(done.stdout)["hookSpecificOutput"]["additionalContext"]
 
 
+@pytest.mark.skipif(WINDOWS, reason="it edits the real Path there; build.sh runs it")
+def test_the_quick_start_can_be_followed_and_is_timed(release, world):
+    printed = world.run("-m", "ci.release.quickstart", release, program=sys.executable, cwd=ROOT)
+    timed = re.findall(r"(?m)^ai-memory (.*?) +\d+ ms$", printed.stdout)
+    assert {"init --yes", "continue codex", "doctor", "uninstall --apply"} <= {*timed}
+    assert [*world.temp.iterdir()] == []
+
+
+@pytest.mark.skipif(WINDOWS, reason="the program here is a script")
+@pytest.mark.parametrize(("needed", "is_refused"), [("2.17", False), ("2.35", True)])
+def test_a_build_that_needs_a_newer_glibc_is_not_released(world, needed, is_refused):
+    folder = world.folder / "runtime" / "linux-x86_64"
+    (folder / "lib").mkdir(parents=True)
+    (folder / "lib" / "libz.so.1").write_bytes(f"\0GLIBC_2.2.5\0GLIBC_{needed}\0".encode())
+    zipfile.ZipFile(folder / "lib" / "library.zip", "w").close()
+    build = {"version": "1.0", "build": "lib", "files": ["libz.so.1"]}
+    (folder / "build.json").write_text(json.dumps(build), "utf-8")
+    (program := world.folder / "ai-memory").write_text('#!/bin/sh\ncp -R runtime "$2"\n', "utf-8")
+    program.chmod(0o755)
+    words = (ROOT / "ci" / "release" / "dist.py", program, "--release", "--output", world.temp)
+    done = world.run(*words, program=sys.executable, cwd=world.folder, check=False)
+    assert (done.returncode, f"needs glibc {needed}" in done.stderr) == (is_refused, is_refused)
+    assert len([*world.temp.glob("*.zip")]) == (not is_refused)
+
+
 def test_name_and_checksum(release):
     assert release.name == f"ai-memory-{ai_memory.__version__}-{ai_memory.platform_name()}.zip"
     checksum = hashlib.sha256(release.read_bytes()).hexdigest()
