@@ -2124,9 +2124,28 @@ class Store:
         ]
 
 
+def current_launcher(store: Store) -> str:
+    """The store's runtime, if it is this very build and whole."""
+    from _ai_memory_build import LIBRARY_FOLDER
+
+    for system in list_folder(store.path("runtime")):
+        folder = store.path("runtime", system)
+        build = as_dict(parse_object(read_file(os.path.join(folder, "build.json"))))
+        if build.get("build") == LIBRARY_FOLDER:
+            files = (os.path.join(folder, LIBRARY_FOLDER, *n.split("/")) for n in build["files"])
+            return os.path.join(folder, LAUNCHER) if all(map(os.path.exists, files)) else ""
+    return ""
+
+
+def lasting_command(store: Store) -> list[str]:
+    """An install script deletes the download, so what must work later names the runtime."""
+    launcher = is_single_file() and not store.is_portable and current_launcher(store)
+    return [plain_path(launcher)] if launcher else own_command()
+
+
 def program_for(store: Store, in_powershell: bool = WINDOWS) -> str:
     """How to start this program on this store, whether or not it is on the PATH."""
-    words = own_command()
+    words = lasting_command(store)
     found_by_itself = (FROZEN and data_folder_of_program()) or default_data_folder()
     on_path = find_program("ai-memory")
     if on_path and (not FROZEN or os.path.samefile(on_path, sys.executable)):
@@ -6824,7 +6843,8 @@ def may_work_in_background() -> bool:
 
 def start_maintain(store: Store) -> None:
     if may_work_in_background():
-        spawn([*own_command(), "--data-dir", plain_path(store.folder), "maintain", "--background"])
+        program = lasting_command(store)
+        spawn([*program, "--data-dir", plain_path(store.folder), "maintain", "--background"])
 
 
 def refreshed(store: Store, card: Card, tree: WorkTree | None = None) -> Card:
@@ -10832,19 +10852,6 @@ def run_hook_if_called_as_one(argv: list[str]) -> None:
 
 
 # --- Handing a command over to the unpacked runtime -----------------------------------------------
-
-
-def current_launcher(store: Store) -> str:
-    """The store's runtime, if it is this very build and whole."""
-    from _ai_memory_build import LIBRARY_FOLDER
-
-    for system in list_folder(store.path("runtime")):
-        folder = store.path("runtime", system)
-        build = as_dict(parse_object(read_file(os.path.join(folder, "build.json"))))
-        if build.get("build") == LIBRARY_FOLDER:
-            files = (os.path.join(folder, LIBRARY_FOLDER, *n.split("/")) for n in build["files"])
-            return os.path.join(folder, LAUNCHER) if all(map(os.path.exists, files)) else ""
-    return ""
 
 
 def wait_on_windows(argv: list[str]) -> int:

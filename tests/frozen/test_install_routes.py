@@ -168,7 +168,8 @@ def test_from_a_pipe_it_asks_at_the_terminal(world, release, script):
 
 @pytest.mark.parametrize("script", [SH, PS1])
 def test_with_no_terminal_it_unpacks_and_changes_no_settings(world, release, script):
-    assert "None of that was done" in with_no_terminal(world, one_line(script, release)).stdout
+    advice = with_no_terminal(world, one_line(script, release)).stdout.partition("None of that")[2]
+    assert "runtime" in advice and "ai-memory-install" not in advice  # the download is gone
     assert VERSION in world.run("--version", program=launcher_in(world)).stdout
     assert agents_settings(world) == {}
 
