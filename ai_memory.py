@@ -2327,6 +2327,12 @@ def find_roots(folder: str) -> tuple[list[str], str]:
     return markers, checkout
 
 
+def checkout_around(folder: str) -> str:
+    """The nearest folder with a `.git`, or ""."""
+    above = self_and_parents(native_path(folder))
+    return next((own for own in above if os.path.exists(os.path.join(own, ".git"))), "")
+
+
 def place_of(store: Store, folder: str) -> str:
     """A folder's lasting name. One on the same stick as the store survives a new drive letter."""
     if store.is_portable:
@@ -2395,6 +2401,7 @@ class Project(Checkout):
 
     QUOTABLE_BYTES = 64 * 1024  # of an ignored file
     SEVERAL_GLOBS = Regex(r"[,;\n]|\*.* \S*\*")  # "secrets/**, *.pem" would match nothing
+    AGENTS_WORKTREE = Regex(r"\A\.\w++/worktrees/[^/]++/")
     PATH_LEAD = Regex(r"\A(?:@|\$\{?PWD\}?/)")
     QUOTED_PATH = Regex(r"""(?<=["'])[^"'\n]++(?=["'])""")
 
@@ -2473,6 +2480,38 @@ class Project(Checkout):
             return False
         is_former = any(record["place"] == place for record in self.records)
         return is_former and not (self.repository.origin and os.path.isdir(place))
+
+    def take_remote(self, url: str) -> None:
+        """For a checkout that is gone. It is under the policy of those with that remote."""
+        if remote_as_spelt(url):
+            self.id = project_id(remote_identity(url))
+            for record in Registry(self.store).records_with(self.id):
+                other = Project(self.store, checkout_folder(self.store, record["place"]))
+                self.captures = self.captures and allows_capture(other)
+
+    def worktree_at(self, folder: str) -> Project:
+        """The checkout of this project that a folder is in. Itself, if that is in no other."""
+        if not self.has_worktrees() or not self.repository or folder.startswith("//"):
+            return self
+        root = checkout_around(folder)
+        if not root or path_key(real_path(root)) == path_key(self.repository.root):
+            return self
+        if path_key(Repository(root).common) != path_key(self.repository.common):
+            return self
+        other = Project(self.store, next(filter(os.path.isdir, self_and_parents(folder))))
+        other.withheld = self.withheld
+        return other if other.id == self.id and allows_capture(other) else self
+
+    def has_worktrees(self) -> bool:
+        repository = self.repository
+        return bool(repository and os.path.isdir(os.path.join(repository.common, "worktrees")))
+
+    def superproject(self) -> Project | None:
+        """Of a submodule, which is a project of its own."""
+        if not self.repository or "/.git/modules/" not in slashed(self.repository.common):
+            return None
+        above = Project(self.store, os.path.dirname(self.repository.root))
+        return above if above.repository and allows_capture(above) else None
 
     def choose_root(self, checkout: str, is_named: bool) -> str:
         """A marker inside a checkout makes a project of its own. One above it only sets policy."""
@@ -2592,6 +2631,8 @@ class Project(Checkout):
         """A path as it is stored: relative to the checkout where it can be."""
         whole = absolute_in(path, cwd)
         below = relative_to(whole, self.root) or relative_to(real_path(whole), self.root)
+        if below and "/worktrees/" in below:  # an agent's own, which may have been removed since
+            below = self.AGENTS_WORKTREE.sub("", below)
         return scrub(below or whole, 512)
 
     @staticmethod
@@ -3762,6 +3803,7 @@ TASK_RESULT = Regex(
 # Each agent's own lines around a subagent's result.
 AROUND_REPORT = Regex(
     r"(?s)\A(?:.{0,300}?(?:<task_result>|\nResult:|\[summary\])\n)"
+    r"|\A.{0,2000}?\n?\[Subagent hand-back\][^\n]*+\n"
     r"|(?:</task_result>|agentId: \w+ \(|resume_hint: |<usage>).*\Z"
 )
 ANSWER_PAIR = Regex(r'"([^"]{1,2000})"="([^"]{1,2000})"')
@@ -3776,6 +3818,17 @@ USAGE_LIMIT = Regex(
     r"|you['’]ve (?:hit|reached) your|your limit|(?<!context )limit reached|too many requests"
     r"|out of (?:extra )?(?:usage|credits)|usage exceeded|exhausted your|billing_error"
 )
+
+
+IMAGE = "[image]"
+IMAGES_ALONE = Regex(r"(?i)(?:\s*\[image(?: #?\d+|: [^\]\n]+)\])+\s*\Z")
+
+
+def words_or_image(content: object) -> str:
+    """A message's text, or what stands for it if it has only images."""
+    text = text_of(content)
+    kinds = (first_text(block, "type") for block in as_dicts(content))
+    return IMAGE if not text.strip() and any("image" in kind for kind in kinds) else text
 
 
 def is_in_code(text: str, position: int) -> bool:
@@ -3807,6 +3860,8 @@ def human_text(text: str) -> str:
         name = parts.get("name", "").strip()
         return "" if name in CLIENT_COMMANDS else f"{name} {parts.get('args', '')}".strip()
     text = unwrapped(text)
+    if text.startswith(("[I", "[i")) and IMAGES_ALONE.match(text):
+        return IMAGE
     if "\n" in text or text.startswith("[["):
         text = AFTER_REQUEST.sub("", BEFORE_REQUEST.sub("", text))
     opening = text.lstrip()[:100]
@@ -3924,6 +3979,16 @@ def without_long_code(block: Match[str]) -> str:
     return "(code not recorded)" if len(block[2]) > longest else block[0]
 
 
+NO_NAME = Regex(r"(?s)New session - |Fork: |.* \((?:Branch(?: \d+)?|fork #\d+)\)\Z")
+
+
+def name_events(name: str, is_users: bool = True) -> list[Event]:
+    """What a session is called, unless that is a default or was made from its parent's."""
+    text = "" if NO_NAME.match(name) else recorded(name, 300)
+    giver: Event = {"by": "user"} if is_users else {}
+    return [{"kind": "title", "text": text, **giver}] if text else []
+
+
 def stop_event(reason: str, detail: str = "") -> Event:
     """The end of a turn: "done", "limit", "error" or "interrupt"."""
     return {"kind": "stop", "reason": reason, "text": one_line(scrub(detail, 400), 200)}
@@ -3954,15 +4019,21 @@ def answer_events(details: Json, output: str = "") -> list[Event]:
 
 
 def answers_to(call: Event, output: str) -> list[Event]:
-    """The same from the question tools of Codex, which gives lists, and Gemini CLI."""
-    asked = call.get("asked", {})
-    given = as_dict(as_dict(parse_object(output)).get("answers")) if asked else {}
-    answers = {
-        asked[digest(key, 4)]: text_of(as_dict(answer).get("answers", answer))
-        for key, answer in given.items()
-        if digest(key, 4) in asked
-    }
-    return answer_events({"answers": answers})
+    """The same from other agents, which file an answer by id, number, header or question."""
+
+    def words_of(answer: object) -> str:
+        fields = as_dict(answer)
+        return text_of([answer, *map(fields.get, ("answers", "selected", "freeText"))])
+
+    if not (asked := call.get("asked", {})):
+        return []
+    if output.startswith("User responded: "):  # Copilot CLI
+        given = {"0": output.partition(": ")[2]}
+    else:
+        given = as_dict(as_dict(parse_object(output)).get("answers"))
+        given = given or dict(ANSWER_PAIR.findall(output) or HEADED_ANSWER.findall(output))
+    answers = {asked.get(digest(key, 4)): words_of(answer) for key, answer in given.items()}
+    return answer_events({"answers": {q: words for q, words in answers.items() if q and words}})
 
 
 # --- Tool calls: one vocabulary, whichever agent made them ----------------------------------------
@@ -3991,7 +4062,11 @@ SUBAGENT_TOOLS = dict.fromkeys(("Agent", "Task", "agent", "task"), "general-purp
 SUBAGENT_TOOLS |= dict.fromkeys(
     ("spawn_agent", "collaborationspawn_agent", "invoke_agent"), "default"
 )
-QUESTION_TOOLS = ("request_user_input", "ask_user", "AskUserQuestion")
+QUESTION_TOOLS = (
+    *("request_user_input", "ask_user", "AskUserQuestion"),
+    *("question", "ask_user_question", "vscode_askQuestions"),
+)
+HEADED_ANSWER = Regex(r"(?m)^\*\*([^\n]+?)\*\*: (.+)")  # Qwen Code's
 LAUNCH_NOTICES = ("Async agent launched", "Spawned successfully", "{")  # the result comes later
 PLAN_TOOLS = ("ExitPlanMode", "exit_plan_mode")
 
@@ -4120,6 +4195,13 @@ class ToolCalls:
             else event
         )
 
+    def enter(self, folder: str) -> list[Event]:
+        """If that is another worktree, paths count from there now, and an event says so."""
+        if (other := self.project.worktree_at(folder)) is self.project:
+            return []
+        self.project = other
+        return [{"kind": "branch", "text": scrub(other.branch, 300), "place": other.place}]
+
     def is_in_private_folder(self) -> bool:
         if self.cwd == self.project.cwd:
             return False
@@ -4207,9 +4289,14 @@ class ToolCalls:
         return [self.project.shown_path(path, self.cwd) for path in kept]
 
     def edit(self, changes: dict[str, str], written: Json | None = None) -> Event | None:
-        """`changes` has each file's new text or its diff, of which only the place is kept."""
+        """`changes` has each file's new text or its diff, of which only the place is kept.
+
+        `written` has the arguments of an agent's call, and is None for what only git told of.
+        """
         if written and any(map(self.SETTINGS_FILE.search, changes)):
             learn_from_unstored("\n".join(v for v in written.values() if isinstance(v, str)))
+        for path in [*changes][:1] if written is not None else ():
+            self.enter(os.path.dirname(absolute_in(path, self.cwd)))
         places = {
             shown: self.place_in(change)
             for path, change in changes.items()
@@ -4218,6 +4305,8 @@ class ToolCalls:
         if not (paths := sorted(places)[:200]):
             return None
         event: Event = {"kind": "edit", "paths": paths}
+        if written is not None and self.project.has_worktrees() and not os.path.isabs(paths[0]):
+            event["place"] = self.project.place
         return {**event, "where": [places[p] for p in paths]} if any(places.values()) else event
 
     def place_in(self, change: str, line: int = 0, above: str = "") -> str:
@@ -4279,8 +4368,8 @@ class ToolCalls:
             return events
         if any(map(self.SETTINGS_FILE.search, call.get("paths", ()))):
             learn_from_unstored(output)
-        if call["text"] == "AskUserQuestion":
-            return events + answer_events(as_dict(details), output)
+        if call["text"] == "AskUserQuestion" and (told := answer_events(as_dict(details), output)):
+            return events + told
         is_launched = first_text(as_dict(details), "status").endswith("_launched")
         if "started" in call and not (is_launched or output.startswith(LAUNCH_NOTICES)):
             return events + report_events(
@@ -4357,11 +4446,12 @@ class ToolCalls:
 
     @staticmethod
     def questions_in(arguments: Json) -> dict[str, str]:
-        """By what their answers are filed under: an id in Codex, a number in Gemini CLI."""
+        """By all that an answer may be filed under. Copilot CLI asks one question, unlisted."""
         return {
-            digest(str(item.get("id", number)), 4): recorded(first_text(item, "question"), 600)
-            for number, item in enumerate(as_dicts(arguments.get("questions"))[:8])
-            if not item.get("isSecret")
+            digest(str(key), 4): recorded(first_text(item, "question", "message"), 600)
+            for number, item in enumerate(as_dicts(arguments.get("questions", [arguments]))[:8])
+            for key in (item.get("id", number), item.get("header"), item.get("question"))
+            if key is not None and not item.get("isSecret")
         }
 
     @staticmethod
@@ -4480,20 +4570,30 @@ if TYPE_CHECKING:
         subagent: bool
         branch: str
         title: str
-        name: str
+        name: str  # as a digest
         link: str
+        cwd: str  # as a digest
+        began: int
+        children: dict[str, Cursor]  # its subagents', by the digests of their paths
         # Claude Code
         expands: bool  # the last request was a command, so its template follows
         waiting: list[list[Event]]  # typed in mid-turn, and still queued
         routes: list[tuple[str, str, str]]
         # Codex
         thread: str
+        forked: str  # the start of its id, which tells its time, if it is a fork
+        replays: bool  # the turn being read is its parent's
+        spawned: int  # when it first started a subagent
         said: tuple[str, str]
         polls: dict[str, str]  # by a call's id, the process that it asks about
         ended: list[str]
         limit: tuple[int, int]  # as a Card has it
         # Gemini CLI
         messages: int
+
+
+def logs_in(folder: str) -> list[str]:
+    return [os.path.join(folder, n) for n in sorted(list_folder(folder)) if n.endswith(".jsonl")]
 
 
 def line_without_images(file: BinaryIO) -> tuple[bytes, int]:
@@ -4519,6 +4619,7 @@ class Transcript:
 
     wanted: tuple[bytes, ...] = (b"{",)  # a line with none of these isn't worth parsing
     rewinds_into_new_file = False
+    is_child = False  # it reads a subagent's file
 
     def __init__(self, project: Project, cursor: Cursor) -> None:
         self.tools = ToolCalls(project)
@@ -4556,6 +4657,25 @@ class Transcript:
         usage = self.usage.values()
         self.usage = {}
         return events + self.unanswered_calls() + [{**e, "id": digest(str(e))} for e in usage]
+
+    def children(self, path: str) -> list[str]:
+        """The files of its subagents."""
+        return []
+
+    def with_subagents(self, events: list[Event], path: str, deadline: float) -> list[Event]:
+        """With their edits and commands, each among the events of its time."""
+        cursors = self.cursor.setdefault("children", {})
+        for child in self.children(path):
+            reader = type(self)(self.tools.project, cursors.setdefault(digest(child), {}))
+            reader.is_child = True
+            if reader.cursor.get("offset") == os.path.getsize(child):
+                continue
+            with open(child, "rb") as file:
+                read = reader.read(file, deadline=deadline)
+            reader.requests.clear()
+            work = (event for event in read if event["kind"] in ("edit", "command"))
+            events = events + [{**e, "id": digest(child + e["id"]), "subagent": True} for e in work]
+        return sorted(events, key=lambda event: event["at"]) if cursors else events
 
     def id_of(self, event: Event) -> str:
         """The same whenever the line is read."""
@@ -4634,11 +4754,11 @@ class Transcript:
 
     def named(self, name: str) -> list[Event]:
         """The user has given the session a name, which the transcript may repeat."""
-        name = recorded(name, 300)
-        if not name or self.cursor.get("name") == name:
+        events = name_events(name)
+        if not events or self.cursor.get("name") == digest(name):
             return []
-        self.cursor["name"] = name
-        return [{"kind": "title", "text": name, "by": "user"}]
+        self.cursor["name"] = digest(name)
+        return events
 
     def changed(self, kind: Literal["branch", "title", "link"], text: str) -> list[Event]:
         """An event for a value that the transcript repeats on line after line."""
@@ -4685,14 +4805,18 @@ class ClaudeTranscript(Transcript):
 
     def events_in(self, record: Json) -> list[Event]:
         kind = record.get("type")
-        if record.get("isSidechain"):
+        if "forkedFrom" in record:  # a copy of a line of that session
+            parent = f"claude-code-{safe_name(record['forkedFrom']['sessionId'], 40)}"
+            link: Event = {"kind": "handoff", "session": parent, "project": self.tools.project.id}
+            return [link] if self.is_new(parent) else []
+        if record.get("isSidechain") and not self.is_child:
             return []
         if kind in ("user", "assistant"):
-            self.tools.cwd = first_text(record, "cwd") or self.tools.cwd
+            moves = self.follow_cwd(first_text(record, "cwd") or self.tools.cwd)
             self.cursor["scripted"] = is_claude_script(first_text(record, "entrypoint"))
             events = self.user(record) if kind == "user" else self.assistant(record)
             branch = first_text(record, "gitBranch")
-            return self.changed("branch", "" if branch == "HEAD" else branch) + events
+            return moves + self.changed("branch", "" if branch == "HEAD" else branch) + events
         if kind == "queue-operation":
             text = text_of(record.get("content"))
             return self.background_result(text) + self.queue(record["operation"], text)
@@ -4700,9 +4824,21 @@ class ClaudeTranscript(Transcript):
             return self.attachment(record["attachment"])
         return self.about_session(record)
 
+    def children(self, path: str) -> list[str]:
+        return logs_in(os.path.join(path.removesuffix(".jsonl"), "subagents"))
+
+    def follow_cwd(self, cwd: str) -> list[Event]:
+        if cwd == self.tools.cwd and "cwd" in self.cursor:
+            return []
+        has_moved = self.cursor.get("cwd", digest(cwd)) != digest(cwd)
+        self.tools.cwd, self.cursor["cwd"] = cwd, digest(cwd)
+        return self.tools.enter(cwd) if has_moved else []
+
     def about_session(self, record: Json) -> list[Event]:
         kind = record.get("subtype") or record.get("type")
-        if kind == "ai-title":
+        if kind == "custom-title":
+            return self.named(record["customTitle"])
+        if kind == "ai-title" and "named" not in self.cursor:
             return self.changed("title", record["aiTitle"])
         if kind == "custom-title":
             return self.named(record["customTitle"])
@@ -4741,7 +4877,9 @@ class ClaudeTranscript(Transcript):
 
     def user(self, record: Json) -> list[Event]:
         content = record["message"]["content"]
-        text = text_of(content)
+        text = words_or_image(content)
+        if record.get("isMeta") and text.startswith("[Image: source: "):
+            return []
         if record.get("isCompactSummary"):
             return summary_events(text.partition("\n")[2] or text, "compact")
         results = blocks_of_type(content, "tool_result")
@@ -4869,6 +5007,7 @@ class CodexTranscript(Transcript):
     STILL_RUNNING = Regex(r"(?m)^Process running with session ID (\d+)")
     WALL_TIME = Regex(r"(?m)^Wall time: (\d{1,9}(?:\.\d+)?) seconds")
     SUBAGENT_NOTICE = "<subagent_notification>"
+    SPAWNED_BY = Regex(r'"thread_spawn": ?\{"parent_thread_id": ?"([\w-]{36})"')
     SCRIPTED_STEP = Regex(
         r"""step["']?\s*:\s*(["'`])(.{1,300}?)\1\s*,\s*["']?status["']?\s*:\s*["'`](\w+)"""
     )
@@ -4877,15 +5016,24 @@ class CodexTranscript(Transcript):
     rewinds_into_new_file = True
 
     def is_wanted(self, line: bytes) -> bool:
-        return super().is_wanted(line[:400] + line[-100:])
+        is_bare = b'"payload"' not in line[:400]
+        return is_bare or super().is_wanted(line[:400] + line[-100:])
 
     def events_in(self, record: Json) -> list[Event]:
-        payload = as_dict(record.get("payload"))
+        if "payload" not in record and record.get("type") == "message":  # until September 2025
+            text = words_or_image(record["content"])
+            return prompt_events(text) if record["role"] == "user" else reply_events(text)
+        payload = as_dict(record.get("payload", record))
         kind = payload.get("type")
         if record.get("type") == "session_meta":
             # A fork goes on with its parent's running total, and repeats some of its counts.
             self.cursor["thread"] = digest(first_text(payload, "forked_from_id", "id"))
             return self.meta(payload)
+        if kind == "task_started":  # its ids begin with the time, and a replay keeps them
+            turn = first_text(payload, "turn_id")
+            self.cursor["replays"] = turn[14:15] == "7" and turn < self.cursor.get("forked", "")
+        if self.cursor.get("replays"):
+            return []
         if kind == "token_count":
             self.note_usage(record, payload)
         if record.get("type") == "event_msg":
@@ -4912,6 +5060,22 @@ class CodexTranscript(Transcript):
                 for window in windows
             )
 
+    def children(self, path: str) -> list[str]:
+        """Rollouts of its days whose first lines name it, or one of its children, as the parent."""
+        if "spawned" not in self.cursor:
+            return []
+        root = path.rpartition(f"{os.sep}sessions{os.sep}")[0] or CODEX.folder()
+        times = range(self.cursor["spawned"] - DAY, self.cursor["at"] + 2 * DAY, DAY)
+        days = (time.strftime("%Y %m %d", time.gmtime(at / 1000)).split() for at in times)
+        folders = {os.path.dirname(path), *(os.path.join(root, "sessions", *day) for day in days)}
+        family = [path]
+        for other in sorted(log for folder in folders for log in logs_in(folder)):
+            with open(other, "rb") as file:
+                found = self.SPAWNED_BY.search(file.read(4096).decode("latin-1"))
+            if found and any(found[1] in member for member in family):
+                family.append(other)
+        return family[1:]
+
     def reports(self, statuses: Iterable[object]) -> list[Event]:
         """A subagent's result comes by up to three routes, which differ in how they cut it."""
         texts = (first_text(as_dict(status), "completed") for status in statuses)
@@ -4928,7 +5092,8 @@ class CodexTranscript(Transcript):
         events = self.changed("branch", first_text(as_dict(payload.get("git")), "branch"))
         base = as_dict(payload.get("history_base"))
         parent = first_text(payload, "forked_from_id")
-        if base and parent:  # the history that it shares is in the other's file
+        self.cursor["forked"] = first_text(payload, "id")[:13] if parent else ""
+        if parent:  # the history that it shares is in the other's file
             session = f"codex-{safe_name(parent, 40)}"
             return [
                 *events,
@@ -4950,7 +5115,7 @@ class CodexTranscript(Transcript):
             ok = item.get("success", item.get("status") == "completed")
             changes = as_dict(item.get("changes")).items()
             diffs = {path: first_text(as_dict(change), "unified_diff") for path, change in changes}
-            return self.completed(item, self.tools.edit(diffs), ok, "")
+            return self.completed(item, self.tools.edit(diffs, {}), ok, "")
         if kind == "Plan":
             return summary_events(item["text"], "plan")
         if kind == "CollabAgentToolCall":
@@ -4970,7 +5135,7 @@ class CodexTranscript(Transcript):
         return []
 
     def message(self, item: Json) -> list[Event]:
-        text = first_text(item, "message") or text_of(item.get("content"))
+        text = first_text(item, "message") or words_or_image(item.get("content"))
         is_users = item["type"].lower().startswith("user")
         phase = REPLY_PLACES.get(first_text(item, "phase"), {})
         events = prompt_events(text) if is_users else reply_events(text, phase)
@@ -5005,6 +5170,8 @@ class CodexTranscript(Transcript):
             plan = {"plan": [{"step": step, "status": status} for _, step, status in steps]}
             is_plan = "update_plan(" in source and steps
             return [{"kind": "plan", "items": plan_steps(plan)}] if is_plan else []
+        if "spawn_agent" in name:
+            self.cursor.setdefault("spawned", self.cursor["at"])
         if name == "write_stdin":
             process = str(as_dict(arguments).get("session_id"))
             earlier = [*self.cursor.get("polls", {}).items()][-7:]
@@ -5086,11 +5253,18 @@ class GeminiTranscript(Transcript):
                 self.note_request(digest(record["id"], 4), events)
             elif kind == "error":
                 events = [failure_event(text)]
+            elif kind == "info" and text == "Request cancelled.":
+                events = [stop_event("interrupt")]
             elif kind == "gemini" and not text.startswith("[The previous response was interrupted"):
                 events = reply_events(text)
         for call in as_dicts(record.get("toolCalls")):
             events += self.tool(call)
         return events
+
+    def children(self, path: str) -> list[str]:
+        with open(path, "rb") as file:
+            session = first_text(as_dict(parse_object(file.readline(4096))), "sessionId")
+        return logs_in(os.path.join(os.path.dirname(path), session)) if session else []
 
     def user(self, sent: str, typed: str) -> list[Event]:
         """Its hook sees a command's template, and only this record has what was typed."""
@@ -5130,19 +5304,35 @@ class GeminiTranscript(Transcript):
 
 
 class CopilotTranscript(Transcript):
-    """Only its replies: its hooks tell the rest."""
+    """Only what no hook tells of: replies, cancels, and words typed in mid-turn."""
 
-    wanted = (b'"assistant.message"',)
+    wanted = (b'"assistant.message"', b'"abort"', b'"steering"', b'"session.start"')
 
     def events_in(self, record: Json) -> list[Event]:
-        is_reply = record["type"] == "assistant.message" and "agentId" not in record
-        return reply_events(record["data"]["content"]) if is_reply else []
+        kind, data = record["type"], record["data"]
+        if kind == "session.start":
+            self.cursor["began"] = parse_time(data.get("startTime"))
+        at = parse_time(record.get("timestamp"))
+        if "agentId" in record or 0 < at < self.cursor.get("began", 0):  # a fork's copy
+            return []
+        if kind == "abort" and data.get("reason") == "user_initiated":
+            return [stop_event("interrupt")]
+        if kind == "user.message" and data.get("delivery") == "steering":
+            return prompt_events(data["content"], MID_TURN)
+        return reply_events(data["content"]) if kind == "assistant.message" else []
 
 
 class KimiTranscript(Transcript):
     """Only its replies and what the user undid: its hooks tell the rest."""
 
     wanted = (b'"content.part"', b'"context.undo"')
+
+    def records(self, file: BinaryIO, stop: float, deadline: float) -> Iterator[tuple[int, Json]]:
+        """All that stands before a fork's mark is a copy."""
+        if not self.cursor.get("offset"):
+            file.seek(0)
+            self.cursor["offset"] = max(0, file.read(LONGEST_DOCUMENT).rfind(b'{"type":"forked"'))
+        return super().records(file, stop, deadline)
 
     def events_in(self, record: Json) -> list[Event]:
         self.cursor["at"] = max(self.cursor.get("at", 0), int(record["time"]))
@@ -5154,11 +5344,15 @@ class KimiTranscript(Transcript):
 class QwenTranscript(Transcript):
     """Only what no hook tells of: words typed in mid-turn, and rewinds."""
 
-    wanted = (b'"user"', b'"rewind"')
+    wanted = (b'"user"', b'"rewind"', b'"custom_title"')
 
     def events_in(self, record: Json) -> list[Event]:
         parent = digest(str(record["parentUuid"]), 4)
         subtype = record.get("subtype")
+        if "forkedFrom" in record:
+            return []
+        if subtype == "custom_title":
+            return self.named(record["systemPayload"]["customTitle"])
         if subtype == "rewind":  # by count, since its hooks word a request differently
             return [{"kind": "rollback", "turns": e["turns"]} for e in self.rollback(parent.__eq__)]
         if record["type"] != "user":
@@ -5186,6 +5380,7 @@ class AntigravityTranscript(Transcript):
 
 # --- Dialects: what to change in an agent's payload to make it the generic one --------------------
 
+VSCODE_STATUS = Regex(r"\nCommand exited with code (\d+)\s*\Z")
 COPILOT_STATUS = Regex(r"<[^<>\n]{0,80} exit code (-?\d+)>\s*\Z")
 
 
@@ -5232,10 +5427,33 @@ def from_copilot(event: str, payload: Json) -> Json:
     output = first_text(as_dict(payload.get("tool_result")), "text_result_for_llm")
     status = COPILOT_STATUS.search(output) if payload.get("tool_name") == "Bash" else None
     response = status and {"output": output[: status.start()], "exit_code": int(status[1])}
-    return {
-        "session_id": first_text(payload, "parent_agent_id", "session_id"),
-        "tool_response": response or output,
-    }
+    session = first_text(payload, "parent_agent_id", "session_id")
+    log = os.path.join(COPILOT_CLI.folder(), "session-state", session, "events.jsonl")
+    named = {"transcript_path": log} if os.path.isfile(log) else {}  # only Stop names it
+    return {"session_id": session, "tool_response": response or output, **named}
+
+
+def copilot_title(payload: Json) -> str:
+    folder = os.path.dirname(first_text(payload, "transcript_path"))
+    lines = read_file(os.path.join(folder, "workspace.yaml")).decode("utf-8", "replace")
+    fields = dict(line.partition(": ")[::2] for line in lines.splitlines())
+    return fields.get("name", "").strip("'\"") if fields.get("user_named") == "true" else ""
+
+
+def kimi_title(payload: Json) -> str:
+    """Its hooks' `session_title` is the first prompt, unless the user gave a name."""
+    folder = first_text(payload, "transcript_path").rpartition(f"{os.sep}agents{os.sep}")[0]
+    state = as_dict(parse_object(read_file(os.path.join(folder, "state.json")))) if folder else {}
+    return first_text(state, "title") if state.get("isCustomTitle") else ""
+
+
+def codex_title(thread: str) -> str:
+    """The latest in its index. A fork is entered there under its parent's name, which isn't its."""
+    lines = read_file(os.path.join(CODEX.folder(), "session_index.jsonl")).splitlines()
+    own = [line for line in lines if utf8(thread) in line]
+    name = first_text(as_dict(parse_object(own[-1])), "thread_name") if own else ""
+    first = next((line for line in lines if utf8(json_text(name)) in line), b"")
+    return name if len(own) > 1 or first in own else ""
 
 
 def from_qwen(event: str, payload: Json) -> Json:
@@ -5321,6 +5539,8 @@ def from_antigravity(event: str, payload: Json) -> Json:
     folders = payload.get("workspacePaths")
     cwd = text_of(folders[:1]) if isinstance(folders, list) else ""
     transcript = first_text(payload, "transcriptPath")
+    whole = transcript.removesuffix(".jsonl") + "_full.jsonl"
+    transcript = whole if os.path.isfile(whole) else transcript
     changes: Json = {
         # Its hooks start beside their settings, so without a workspace there is no project.
         "event": antigravity_event(event, payload) if cwd else "other",
@@ -5354,6 +5574,16 @@ def antigravity_parent(payload: Json) -> str:
 
 
 def from_vscode(event: str, payload: Json) -> Json:
+    output = text_of(payload.get("tool_response"))
+    if payload.get("tool_name") == "run_in_terminal" and (found := VSCODE_STATUS.search(output)):
+        return {"tool_response": {"output": output[: found.start()], "exit_code": int(found[1])}}
+    if listed := as_dicts(as_dict(payload.get("tool_input")).get("todoList")):
+        states = {"not-started": "pending", "in-progress": "in_progress"}
+        todos = [
+            {"content": todo.get("title"), "status": states.get(status_of(todo), status_of(todo))}
+            for todo in listed
+        ]
+        return {"tool_name": "TodoWrite", "tool_input": {"todos": todos}}
     return {"source": "startup"} if payload.get("source") == "new" else {}
 
 
@@ -5428,6 +5658,10 @@ class Agent:
     has_failure_event: bool = False  # so that a call reported as ended has succeeded
     sends_briefs_as_prompts: bool = False  # a subagent's, with nothing to mark them
     find_parent: Callable[[Json], str] | None = None  # if a subagent has an id like any other
+    empty_prompt_is_image: bool = False
+    find_title: Callable[[Json], str] | None = None  # the name that its session has now
+    names_sessions: bool = False  # by itself, in the same place as the user does
+    has_nameless_children: bool = False  # with ids of their own, which nothing links to a parent
     has_ephemeral_threads: bool = False  # which it starts itself, with a null transcript
     own_work_folder: str = ""  # in its folder: sessions there are its own housekeeping
     # How it is answered
@@ -5476,6 +5710,7 @@ CLAUDE_CODE = Agent(
     home_variable="CLAUDE_CONFIG_DIR",
     hook_file="settings.json",
     transcript=ClaudeTranscript,
+    empty_prompt_is_image=True,
     find_caller=found_by_claudes_variables,
     session_variable="CLAUDE_CODE_SESSION_ID",
     has_failure_event=True,
@@ -5493,6 +5728,9 @@ CODEX = Agent(
     home_variable="CODEX_HOME",
     hook_file="hooks.json",
     transcript=CodexTranscript,
+    empty_prompt_is_image=True,
+    names_sessions=True,
+    find_title=lambda payload: codex_title(first_text(payload, "session_id")),
     headless_arguments=("exec", "e"),
     daemon_argument="app-server",
     has_ephemeral_threads=True,
@@ -5519,6 +5757,8 @@ OPEN_CODE = Agent(
     shell_variable="OPENCODE",
     hook_file="plugins/ai-memory.ts",  # the Rust ai-memory's name, so that ours replaces it
     headless_arguments=("run",),
+    names_sessions=True,
+    find_title=lambda payload: first_text(payload, "session_title"),
 )
 CURSOR = Agent(
     "cursor",
@@ -5529,10 +5769,10 @@ CURSOR = Agent(
     home=".cursor",
     hook_file="hooks.json",
     dialect=from_cursor,
+    has_nameless_children=True,
     headless_arguments=("-p", "--print"),
     borrows_hooks=lambda payload: "cursor_version" in payload,
     envelope=lambda text: {"additional_context": text},
-    hears_at_prompts=False,
 )
 COPILOT_CLI = Agent(
     "copilot-cli",
@@ -5545,6 +5785,7 @@ COPILOT_CLI = Agent(
     hook_file="settings.json",  # because VS Code runs all that is in hooks/ too
     transcript=CopilotTranscript,
     dialect=from_copilot,
+    find_title=copilot_title,
     headless_arguments=PRINT_FLAGS,
     borrows_hooks=lambda payload: "timestamp" in payload and "COPILOT_CLI" in os.environ,
     envelope=lambda text: {"additionalContext": text},
@@ -5584,6 +5825,7 @@ KIMI_CODE = Agent(
     hook_file="config.toml",
     transcript=KimiTranscript,
     dialect=from_kimi,
+    find_title=kimi_title,
     headless_arguments=PRINT_FLAGS,
     first_answered="user-prompt-submit",
     has_powershell=False,
@@ -5612,7 +5854,6 @@ VS_CODE = Agent(
     transcript=CopilotTranscript,
     dialect=from_vscode,
     sends_briefs_as_prompts=True,
-    hears_at_prompts=False,
     notice_events=ON_SCREEN,
 )
 AGENT_ROWS = (
@@ -6216,6 +6457,9 @@ if TYPE_CHECKING:
         undecided: bool  # no prompt has yet shown whether it goes on with another's task
         offered: list[Card]  # the tasks that it was told of, as far as `take` needs them
         task: Json  # a TaskFold's
+        named: str  # a digest of the name that it was last known by
+        stood: str  # the checkout that its agent's shell was last in
+        parked: str  # a digest of the request that it may repeat when it wakes
         todo: list[str]  # the open items of its agent's to-do list
         warned: int  # the end of the limit's period that the person was told is nearly used up
         notices: list[str]  # lines for the person, until the agent can show them
@@ -6353,11 +6597,23 @@ class CardFold:
         if is_work := kind in WORK_KINDS and not event.get("git"):
             card["worked"] = max(card["worked"] + 1, min(event["at"], now_ms()))
             card["began"] = min(card["began"], event["at"])
+        if "place" in event and kind != "open":
+            self.move(event)
         self.note_content(event)
         if is_work or kind == "stop":
             self.set_status(event)
         if is_work or kind in ("stop", "title", "branch"):
             self.follow_task(event)
+
+    def move(self, event: Event) -> None:
+        """Work is where its edits are. Merely entering a worktree moves it while it has none."""
+        card = self.card
+        is_edit = event["kind"] == "edit" and event.get("ok", True)
+        is_entry = event["kind"] == "branch" and "files" not in card
+        if (is_edit or is_entry) and event["place"] != card["place"] and "subagent" not in event:
+            card["place"] = event["place"]
+            card.pop("files", None)
+            self.state["root"] = native_path(checkout_folder(self.store, event["place"]))
 
     def task(self) -> TaskFold:
         fold = TaskFold(self.state.setdefault("task", {}))
@@ -6404,7 +6660,7 @@ class CardFold:
             self.is_retold = True
         elif kind == "command" and may_change_files(event["text"]):
             self.state["shell_ran"] = True
-        elif kind == "branch":
+        elif kind == "branch" and event.get("place", self.card["place"]) == self.card["place"]:
             self.card["branch"] = event["text"]
         elif kind in ("plan", "task") and event.get("ok", True) and "subagent" not in event:
             self.note_todo(event)
@@ -6576,6 +6832,14 @@ class Session(CardFold, Lock):
             self.events.append(event := self.erasures.removed_from_entry(event))
             self.advance(event)
 
+    def name_as(self, name: str) -> None:
+        """Where an agent names its sessions itself, only a later name is surely the user's."""
+        if self.state.get("named") != digest(name):
+            is_users = "named" in self.state or not agent_named(self.card["agent"]).names_sessions
+            for event in name_events(name, is_users):
+                self.state["named"] = digest(name)
+                self.add(event)
+
     def notify(self, line: str) -> None:
         self.state["notices"] = [*self.state.get("notices", ()), line][-3:]
 
@@ -6704,6 +6968,7 @@ class Session(CardFold, Lock):
                 events = transcript.read(file, start + BACKLOG_HEAD_BYTES, deadline)
                 cursor["offset"] = max(cursor.get("offset", 0), size - self.BACKLOG_BYTES)
             events += transcript.read(file, size, deadline)
+        events = transcript.with_subagents(events, path, deadline)
         self.take_reading(cursor, events, is_from_start=not start)
         if skips or time.monotonic() > deadline:
             self.leave_to_maintain()
@@ -7044,6 +7309,8 @@ class Payload:
 
     def parent_session(self, store: Store) -> str:
         """Looked for until it is found, or this is known as a session of the user's own."""
+        if self.agent.has_nameless_children:
+            return self.latest_delegator(store)
         if not self.agent.find_parent or self.payload.get("agent_id"):
             return ""
         name = session_name(self.agent, self.session_id)
@@ -7054,6 +7321,18 @@ class Payload:
             replace_file(note, utf8(parent))
         return parent
 
+    def latest_delegator(self, store: Store) -> str:
+        """A call under an id that had no prompt is of the subagent that was started last here."""
+        workspace = digest(text_of(self.payload.get("other_folders")))
+        note = store.path("local", "parents", f"{self.agent.name}-in-{workspace}")
+        if self.event == "subagent-start":
+            replace_file(note, utf8(self.session_id))
+        is_known = os.path.exists(state_path(store, session_name(self.agent, self.session_id)))
+        is_recent = os.path.exists(note) and now_ms() - changed_at(note) < 60 * MINUTE
+        return (
+            read_file(note).decode() if "tool" in self.event and is_recent and not is_known else ""
+        )
+
     def find_session_id(self) -> str:
         for key in ("session_id", "sessionId", "sessionID", "session", "conversationId"):
             if self.payload.get(key):
@@ -7061,7 +7340,9 @@ class Payload:
         return new_id() if self.event == "session-start" else UNNAMED
 
     def raw_prompt(self) -> str:
-        fields = (text_of(self.payload.get(key)) for key in ("prompt", "message", "text"))
+        if self.agent.empty_prompt_is_image and self.payload.get("prompt") == "":
+            return IMAGE
+        fields = (words_or_image(self.payload.get(key)) for key in ("prompt", "message", "text"))
         return next(filter(None, fields), "")
 
     def prompt(self) -> list[Event]:
@@ -7093,6 +7374,8 @@ class Payload:
             return self.tool_events(home)
         if self.event == "reply":
             return [] if self.is_subagent else reply_events(first_text(payload, "text"))
+        if self.event == "stop" and payload.get("fullyIdle") is False:
+            return []
         if self.event == "stop":
             return [*reply_events(said.removeprefix("[no response text]")), stop_event("done")]
         if self.event == "stop-failure":
@@ -7431,7 +7714,17 @@ class Hook(Payload):
         home = self.project if at_home else Project(self.store, session.state["root"])
         if self.transcript:
             self.follow_transcript(session, home)
-        return home
+        return home if self.is_subagent else self.follow_shell(session, home)
+
+    def follow_shell(self, session: Session, home: Project) -> Project:
+        """Into another worktree, when the agent's folder changes to one."""
+        stood, session.state["stood"] = session.state.get("stood"), self.project.place
+        tools = ToolCalls(home)
+        for event in (
+            tools.enter(self.project.cwd) if stood not in (None, self.project.place) else ()
+        ):
+            session.add(event)
+        return tools.project if tools.project.was_at(session.card["place"]) else home
 
     def find_card(self, session: Session) -> None:
         if not session.card and not self.is_fresh_start():
@@ -7509,6 +7802,8 @@ class Hook(Payload):
             session.state["started"] = True
         if self.agent.sends_briefs_as_prompts:
             self.note_subagents_brief(session)
+        if "lastUserInput" in self.payload and not self.is_subagent:
+            self.note_waking(session)
         if self.reads_transcript(session.card):
             session.catch_up(home)
         self.note_limit(session)
@@ -7521,6 +7816,8 @@ class Hook(Payload):
         if home.branch and (branch := scrub(home.branch, 300)) != session.state.get("branch"):
             session.state["branch"] = branch
             session.add({"kind": "branch", "text": branch})
+        if self.agent.find_title and self.event in ("stop", "session-end") and not self.is_subagent:
+            session.name_as(self.agent.find_title(self.payload))
         if self.event == "session-end" and not self.is_remote:
             session.note_shell_changes(home)
         self.note_manner(session)
@@ -7545,6 +7842,14 @@ class Hook(Payload):
             del due[0]
             self.is_subagent = True
         session.state["briefs"] = [] if self.event == "stop" else due
+
+    def note_waking(self, session: Session) -> None:
+        """After a Stop with work in the background, Antigravity repeats the last request."""
+        said = digest(first_text(self.payload, "lastUserInput"))
+        if self.event == "stop":
+            session.state["parked"] = said if self.payload.get("fullyIdle") is False else ""
+        elif self.event == "user-prompt-submit" and session.state.pop("parked", "") == said:
+            self.prompts = []
 
     def attributed(self, event: Event) -> Event:
         if not self.is_subagent:
@@ -9252,6 +9557,10 @@ class Account:
             live = None
         checks = self.check_lines(self.turns, live.last_change() if live else 0, heading)
         branches = branch_lines(git, live.branch() if live else git.branch, heading)
+        if live and live.repository.root != live.repository.main_root:
+            branches.insert(
+                0, Statement("- In the worktree ", live.shown(slashed(live.project.root)), heading)
+            )
         if live and (operation := live.operation()):
             branches.insert(0, Statement("- ", operation, heading))
         files = (
@@ -9413,11 +9722,16 @@ class Account:
         lines: list[Passage] = [
             Listing("- Uncommitted: ", names or ["nothing"], under, total=len(order))
         ]
-        settled = [path for path in edited if path not in changes and not os.path.isabs(path)]
-        groups = {
-            "- Edited in the session, and now committed, reverted or ignored: ": settled,
-            "- Edited outside this checkout: ": [*filter(os.path.isabs, edited)],
-        }
+        here = live.project.place
+        own_paths = changed_files([event for event in events if event.get("place", here) == here])
+        groups: dict[str, list[str]] = {}
+        for path in [path for path in edited if path not in changes][: 2 * self.UNCOMMITTED_NAMED]:
+            checkout = checkout_around(os.path.dirname(absolute_in(path, live.project.root)))
+            if path in own_paths and path_key(checkout) == path_key(live.repository.root):
+                label = "- Edited in the session, and now committed, reverted or ignored: "
+            else:
+                label = "- Edited in a submodule or another checkout, committed or not: "
+            groups.setdefault(label, []).append(path)
         lines += [Listing(label, short_paths(own), under) for label, own in groups.items() if own]
         return lines
 
@@ -9993,14 +10307,15 @@ class Offer:
         root = checkout_folder(self.store, card["place"])
         others = (c for c in self.ledger.cards.values() if c["place"] == card["place"])
         later = {f for c in others if c["worked"] > card["worked"] for f in c.get("files", ())}
-        paths = [absolute_in(file, root) for file in card["files"] if file not in later]
-        if not (checkout := find_roots(root)[1] if paths else ""):
+        own = (file for file in card["files"] if file not in later and not os.path.isabs(file))
+        paths = [absolute_in(file, root) for file in own]
+        if not (checkout := checkout_around(os.path.dirname(paths[-1])) if paths else ""):
             return False
         reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
         if os.path.exists(reflog) and changed_at(reflog) > card["worked"]:
             # After a commit, a file that changed again has someone else's edit.
             paths = [path for path in paths if changed_at(path) <= card["worked"] + MINUTE]
-        return bool(paths) and not self.uncommitted_in(root).isdisjoint(map(path_key, paths))
+        return bool(paths) and not self.uncommitted_in(checkout).isdisjoint(map(path_key, paths))
 
     def uncommitted_in(self, root: str) -> set[str]:
         if root not in self.changes:
@@ -10143,6 +10458,16 @@ class Offer:
         return ""
 
 
+def closing_of(offer: Offer, card: Card, why: str, by: str = "") -> LedgerEntry:
+    sessions = {card["session"]: offer.ledger.worked(card)}
+    return {"kind": "close", "sessions": sessions, "why": why, "by": by}
+
+
+def close_handoff(offer: Offer, card: Card, why: str, by: str = "") -> None:
+    """Make it stop being pending. The caller holds the project's lock."""
+    append_to_ledger(offer.store, offer.project.id, closing_of(offer, card, why, by))
+
+
 def current_cards(
     store: Store, project: Checkout, ledger: Ledger, own: str = ""
 ) -> dict[str, Card]:
@@ -10239,13 +10564,35 @@ class Delivery:
 
     def in_short(self, offer: Offer, due: list[Card], has_note: bool) -> str:
         if not due:
-            return offer.pointer(self.program())
+            above = self.task_above()
+            return self.write(above[1], []) if above else offer.pointer(self.program())
         budget = self.beside_rules(Budget(self.chosen_budget() or DEFAULT_BUDGET))
         is_waiting = offer.is_set_aside(due[0]) or offer.is_behind_another(due[0])
         if not has_note or is_waiting or offer.is_old(due[0]):
             return write_task_list(self.frame(offer.open_among(due)), budget)
         turns = numbered_turns(chain_of(self.store, due[0], FIRST_EVENTS))
         return write_note(turns, due[0], self.frame(offer.open_among(due[1:])), budget)
+
+    def task_above(self) -> tuple[Offer, Card] | None:
+        """In a submodule, the open task of its superproject that edited files in here."""
+        if not (above := self.project.superproject()):
+            return None
+        offer = Offer(self.store, above, ledger_of(self.store, above), self.card)
+        inside = f"{relative_to(self.project.root, above.root)}/"
+        for card in offer.open_among(offer.due()):
+            if any(file.startswith(inside) for file in card.get("files", ())):
+                return offer, card
+        return None
+
+    def take_from_above(self, prompt: str) -> None:
+        """It was shown at the start. Its own project must learn that it is taken."""
+        found = self.task_above()
+        if found and task_meant(self.store, prompt, [found[1]], found[1]):
+            offer, card = found
+            with project_lock(self.store, offer.project.id):
+                close_handoff(offer, card, "taken", self.card["agent"])
+            self.session.take(card)
+            self.session.entitle(card.get("title", ""))
 
     def at_prompt(self, prompt: str, last_turn: int) -> str:
         """A new session may go on with any task, and one under way with news from next door."""
@@ -10271,6 +10618,8 @@ class Delivery:
             meant = self.meant_by(prompt, offer, held, None if is_new else news)
         if meant and (text := self.take(meant, fresh, held)) is not None:
             return text
+        if is_new and self.consumes and not offer.nameable():
+            self.take_from_above(prompt)
         if not news or is_new:
             return self.withdrawal(offer, held)
         self.watch(news + state.get("offered", []))
@@ -11355,12 +11704,21 @@ class Runtime:
         program = [plain_path(str(self.launcher))] if FROZEN else own_command()
         return [*program, "--data-dir", plain_path(self.store.folder)]
 
-    def hook_command(self, installer: Installer) -> list[str]:
+    def hook_command(self, installer: Installer, is_shared: bool = False) -> list[str]:
         """Cursor borrows Claude Code's hooks, and gives their unquoted program to a shell."""
         program, *rest = self.command()
+        is_linked = real_path(str(link_on_path())) == real_path(program)
+        if is_shared:
+            return self.shared_command(is_linked)
         needs_link = FROZEN and " " in program and installer.agent is CLAUDE_CODE and not WINDOWS
-        is_linked = needs_link and real_path(str(link_on_path())) == real_path(program)
-        return [str(link_on_path()) if is_linked else program, *rest]
+        return [str(link_on_path()) if needs_link and is_linked else program, *rest]
+
+    def shared_command(self, is_linked: bool) -> list[str]:
+        """For settings that several machines share. It names no home, and if it can, no system."""
+        is_usual = is_linked and self.store.folder == native_path(default_data_folder())
+        home = os.path.expanduser("~/")
+        words = [str(link_on_path())] if is_usual else self.command()
+        return [f"~/{w.removeprefix(home)}" if w.startswith(home) else w for w in words]
 
     def link(self) -> bool:
         """Whether `ai-memory` in ~/.local/bin is now the launcher. Anyone else's stays."""
@@ -11463,7 +11821,7 @@ SETTINGS_FILE_BYTES = 64 * 1024 * 1024
 
 
 class Foreign(AiMemoryError):
-    """A settings file that we can't read, and that holds nothing of ours."""
+    """Someone else's file that we can't read or reach, and that holds nothing of ours."""
 
 
 class SettingsFile:
@@ -11742,8 +12100,11 @@ def is_our_program(words: list[str]) -> bool:
 
 def program_of(words: list[str]) -> list[str]:
     """A hook's program, store and event. Later flags differ between releases."""
+    words = [os.path.expanduser(w.replace("~/'", "~/")) if w[:2] == "~/" else w for w in words]
     program = real_path(words[0]) if os.path.islink(words[0]) else words[0]
-    return [program, *words[1 : words.index("--agent") if "--agent" in words else None]]
+    rest = words[1 : words.index("--agent") if "--agent" in words else None]
+    names_usual_store = rest[:2] == ["--data-dir", plain_path(native_path(default_data_folder()))]
+    return [program, *rest[2 if names_usual_store else 0 :]]
 
 
 def rust_server(handler: object) -> str:
@@ -11938,6 +12299,7 @@ class KimiHookFile(FlatHookFile, TomlFile):
 OPENCODE_PLUGIN = """\
 // ai-memory's plugin for OpenCode. `ai-memory install-hooks` overwrites any change to it.
 import { execFile } from "node:child_process"
+import { homedir } from "node:os"
 
 const SETTINGS = {}
 
@@ -11950,7 +12312,8 @@ export const AiMemory = async ({ client, directory }) => {
   const send = (event, session, fields) => (queue = queue.then(() => new Promise((done) => {
     const { command, args } = SETTINGS.hooks[event][0].hooks[0]
     const options = { timeout: 10000, windowsHide: true }
-    const hook = execFile(command, args, options, (error, text, said) => {
+    const whole = (word) => word.replace(/^~(?=\\/)/, homedir)
+    const hook = execFile(whole(command), args.map(whole), options, (error, text, said) => {
       const message = said?.split("\\n").find((line) => line.startsWith("ai-memory: "))
       if (message) client.tui?.showToast({ body: { message, variant: "info" } })?.catch(() => {})
       done(error ? "" : text)
@@ -12003,6 +12366,8 @@ export const AiMemory = async ({ client, directory }) => {
     event: async ({ event: { type, properties } }) => {
       const { sessionID, messageID, info, part, error, status } = properties ?? {}
       if (type === "session.created") created.add(info.id)
+      if (type === "session.updated" && sessions.has(info.id))
+        sessions.get(info.id).fields.session_title = info.title
       if (type === "message.updated" && info.summary === true) summaries.add(info.id)
       const session = sessions.get(sessionID ?? part?.sessionID)
       if (!session) return
@@ -12052,10 +12417,15 @@ OPTIONAL_EVENTS = "PreToolUse PreCompact PostCompact SubagentStart SubagentStop"
 CLAUDE_TOOLS = "Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|TodoWrite|TaskCreate|TaskUpdate"
 
 
+def posix_command(words: list[str]) -> str:
+    """A word that begins with `~/` is left for the shell to complete."""
+    return " ".join(f"~/{shlex.quote(w[2:])}" if w[:2] == "~/" else shlex.quote(w) for w in words)
+
+
 def gemini_command(words: list[str], windows: bool) -> str:
     """Gemini blocks the prompt if a hook's program is gone, and expands $NAME even in quotes."""
     if not windows:
-        return shlex.join(words).replace("$", "$''") + " 2>/dev/null || true"
+        return posix_command(words).replace("$", "$''") + " 2>/dev/null || true"
     quoted = (powershell_command([word]).removeprefix("& ") for word in words)
     safe = ("(" + word.replace("$", "$'+'") + ")" if "$" in word else word for word in quoted)
     return f"try {{ & {' '.join(safe)} }} catch {{}}; exit 0"
@@ -12071,7 +12441,14 @@ def inline_toml(value: object) -> str:
 
 
 def shell_command(words: list[str]) -> str:
-    return powershell_command(words) if WINDOWS else shlex.join(words)
+    return powershell_command(words) if WINDOWS else posix_command(words)
+
+
+def claude_handler(words: list[str], event: str) -> Json:
+    """With `args` there is no shell, and neither `~` nor $HOME is understood."""
+    if words[0].startswith("~/"):
+        return {"type": "command", "command": posix_command(words), "timeout": 10}
+    return direct_handler(words, event)
 
 
 def direct_handler(words: list[str], event: str) -> Json:
@@ -12105,13 +12482,13 @@ def copilot_handler(words: list[str], event: str) -> Json:
 
 def kimi_handler(words: list[str], event: str) -> Json:
     """On Windows it uses cmd.exe."""
-    command = " ".join(f'"{word}"' for word in words) if WINDOWS else shlex.join(words)
+    command = " ".join(f'"{word}"' for word in words) if WINDOWS else posix_command(words)
     return {"event": event, "command": command, "timeout": 10}
 
 
 def antigravity_handler(words: list[str], event: str) -> Json:
     """On Windows it fails on a quoted program."""
-    command = subprocess.list2cmdline(words) if WINDOWS else shlex.join(words)
+    command = subprocess.list2cmdline(words) if WINDOWS else posix_command(words)
     return {"type": "command", "command": command, "timeout": 10}
 
 
@@ -12175,6 +12552,9 @@ def to_codex(given: Briefing) -> list[str]:
 def to_gemini(given: Briefing) -> list[str]:
     if prompt := given.in_one_prompt():
         return ["-i", prompt.replace("@", "\\@")]  # or it would read the files so named
+    if not re.fullmatch(r"[\w/:.~-]+", slashed(plain_path(str(given.folder)))):  # ends a mention
+        folder = plain_path(str(given.folder))
+        return ["--include-directories", folder, "-i", given.with_file_to_read()]
     starts = range(0, len(given.text), given.PART)
     parts = (given.file(f"part-{n}.md", given.text[n : n + given.PART]) for n in starts)
     mentions = " ".join("@" + slashed(part).replace(" ", "\\ ") for part in parts)
@@ -12392,6 +12772,7 @@ CLIENT_ROWS = (
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure".split(),
         optional_events=OPTIONAL_EVENTS.split(),
         tools=CLAUDE_TOOLS,
+        handler=claude_handler,
         launch=claude_launch,
         hand_over=to_claude,
         headless=Headless(
@@ -12483,7 +12864,7 @@ CLIENT_ROWS = (
         handler=cursor_handler,
         hand_over=lambda given: [given.in_one_prompt() or given.with_file_to_read()],
         events=["sessionStart", "sessionEnd", "beforeSubmitPrompt", "afterAgentResponse", "stop"]
-        + ["postToolUse", "postToolUseFailure"],
+        + ["postToolUse", "postToolUseFailure", "subagentStart"],
         tools="Shell|Write|Delete",
     ),
     Installer(
@@ -12511,7 +12892,7 @@ CLIENT_ROWS = (
         skills_home=".agents",
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure".split(),
         optional_events=OPTIONAL_EVENTS.split(),
-        tools="run_shell_command|write_file|edit|todo_write|^agent$",
+        tools="run_shell_command|write_file|edit|todo_write|^agent$|ask_user_question",
     ),
     Installer(
         agent=KIMI_CODE,
@@ -12521,7 +12902,7 @@ CLIENT_ROWS = (
         flags=("--output", "text"),  # it would show its model even "{}"
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure Interrupt".split(),
         optional_events=OPTIONAL_EVENTS.split(),
-        tools="^(Bash|Write|Edit|TodoList|Agent)$",
+        tools="^(Bash|Write|Edit|TodoList|Agent|AskUserQuestion)$",
         waits_per_call=0,
     ),
     Installer(
@@ -12627,13 +13008,24 @@ def for_each(clients: Sequence[Client], edit: Callable[[Any], SettingsFile]) -> 
     return {client.agent.title: functools.partial(edit, client) for client in clients}
 
 
+def is_dotfile(path: Path) -> bool:
+    """Whether a link below the user's folder leads to it, as dotfile managers make."""
+    below = relative_to(str(path), os.path.expanduser("~"))
+    return bool(below) and relative_to(real_path(str(path)), home_folder()) != below
+
+
 def installation_note(store: Store, installer: Installer) -> str:
     """An empty file that lets `doctor` tell entries that vanished from ones never installed."""
     return store.path("local", "installed", digest(f"{host_name()} {installer.path()}"))
 
 
 def install_hooks(
-    store: Store, installers: list[Installer], apply: bool, all_events: bool, is_brief: bool = False
+    store: Store,
+    installers: list[Installer],
+    apply: bool,
+    all_events: bool,
+    is_brief: bool = False,
+    shared: bool = False,
 ) -> None:
     runtime = Runtime(store)
     if apply:
@@ -12644,9 +13036,11 @@ def install_hooks(
 
     def edit(installer: Installer) -> HookFile:
         file = installer.hook_file()
-        if apply and " " in str(runtime.launcher) and sys.platform == "darwin":
+        was_shared = any(handler_words(h)[0].startswith("~/") for h in file.our_hooks().values())
+        is_shared = not WINDOWS and (shared or was_shared or is_dotfile(installer.path()))
+        if apply and (is_shared or (" " in str(runtime.launcher) and sys.platform == "darwin")):
             runtime.link()
-        file.install(installer.groups(runtime.hook_command(installer), all_events))
+        file.install(installer.groups(runtime.hook_command(installer, is_shared), all_events))
         if apply:
             replace_file(installation_note(store, installer), b"")
         return file
@@ -12671,7 +13065,10 @@ def install_mcp(
     def edit(client: Client) -> SettingsFile:
         key = client.mcp_key
         entries = {"all": [], "core": ["--tools", "core"]}
-        entry = client.mcp_entry([*runtime.command(), "mcp", *entries[tools or "core"]])
+        is_shared = not WINDOWS and any(map(is_dotfile, Client.settings_paths(client)))
+        is_shared = is_shared and runtime.shared_command(apply and runtime.link())[1:] == []
+        command = [MCP_NAME] if is_shared else runtime.command()  # no shell would expand a ~
+        entry = client.mcp_entry([*command, "mcp", *entries[tools or "core"]])
         try:
             file = client.mcp_file()
         except AiMemoryError as error:
@@ -12682,7 +13079,7 @@ def install_mcp(
         if not is_our_server(servers.get(MCP_NAME)):  # the Rust ai-memory's has a URL instead
             servers[MCP_NAME] = dict(client.mcp_fields)
         elif not tools and "core" not in handler_words(servers[MCP_NAME]):
-            entry = client.mcp_entry([*runtime.command(), "mcp"])
+            entry = client.mcp_entry([*command, "mcp"])
         servers[MCP_NAME] |= entry  # the user's own fields stay
         return file
 
@@ -12943,7 +13340,10 @@ def wait_for(words: list[str], variables: dict[str, str]) -> int:
     earlier = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the agent's
     command = batch_command(words) if words[0].endswith(".cmd") else words
     try:
-        status = subprocess.call(command, env=child_environment() | variables)
+        environment = child_environment() | variables
+        if WINDOWS and Path(words[0]).stem == CURSOR.program:  # or bash gets its PowerShell hooks
+            environment = {k: v for k, v in environment.items() if k not in ("MSYSTEM", "SHELL")}
+        status = subprocess.call(command, env=environment)
     finally:
         signal.signal(signal.SIGINT, earlier)
     return status if status >= 0 else 128 - status
@@ -13255,16 +13655,6 @@ def choice_of(offer: Offer, card: Card) -> LedgerEntry:
 def choose_handoff(offer: Offer, card: Card) -> None:
     with project_lock(offer.store, offer.project.id):
         append_to_ledger(offer.store, offer.project.id, choice_of(offer, card))
-
-
-def closing_of(offer: Offer, card: Card, why: str, by: str = "") -> LedgerEntry:
-    sessions = {card["session"]: offer.ledger.worked(card)}
-    return {"kind": "close", "sessions": sessions, "why": why, "by": by}
-
-
-def close_handoff(offer: Offer, card: Card, why: str, by: str = "") -> None:
-    """Make it stop being pending. The caller holds the project's lock."""
-    append_to_ledger(offer.store, offer.project.id, closing_of(offer, card, why, by))
 
 
 def own_note(store: Store, card: Card) -> Event:
@@ -13839,6 +14229,10 @@ def session_page(card: Card, turns: list[Turn], path: str, source_stem: str) -> 
     parts = [f"# {as_literal(title)}"]
     if source_stem:
         parts.append(f"Handed over from [[{source_stem}]].")
+    if (own := last_of([e for e in events_of(turns) if "by" not in e], "title")) and own[
+        "text"
+    ] != title:
+        parts.append(f"Its agent calls it: {as_literal(own['text'])}")
     parts += [as_literal(spaced_out(summary)), CONVERSATION_HEADING, *conversation(turns)]
     fields: Json = {
         "title": redacted(title),  # once it is quoted, a secret may no longer look like one
@@ -16061,7 +16455,7 @@ class SessionHistory:
             and (going_on_clause(prompt) is not None or leans_on_something(prompt))
         )
         asked = " ".join(gist(prompt, FEW_LINES).split())
-        lead_up = self.request if is_short or says_little else ""
+        lead_up = self.request if (is_short or says_little) and prompt != IMAGE else ""
         self.request = self.request if says_little and self.request else asked
         return f"{lead_up}{THEN}{asked}" if lead_up else asked
 
@@ -17948,7 +18342,7 @@ class Bridge:
 
     def __init__(self, wiki: Wiki, scope: Scope) -> None:
         if not scope.checkout.root:
-            raise AiMemoryError("the bridge works on this folder's project; run it there")
+            raise Foreign("the bridge works on this folder's project; run it there")
         self.wiki = wiki
         self.scope = scope
         self.store = scope.store
@@ -18009,9 +18403,22 @@ class Bridge:
     def claude_memory_folder(root: str) -> Path:
         """Named after the main checkout, in UTF-16 units, with Java's hash where that is long."""
         installer = INSTALLERS["claude-code"]
-        settings = as_dict(parse_object(read_file(str(installer.path()))))
-        if moved := first_text(settings, "autoMemoryDirectory"):
-            return Path(native_path(os.path.expanduser(moved)))
+        own = (Path(root, ".claude", name) for name in ("settings.local.json", "settings.json"))
+        for file in (*own, installer.path()):
+            settings = as_dict(parse_object(read_file(str(file))))
+            if not (moved := first_text(settings, "autoMemoryDirectory")):
+                continue
+            folder = real_path(absolute_in(moved, root))
+            homes = (root, real_path(CLAUDE_CODE.folder()))
+            is_claudes = "/.claude/" in slashed(folder) or any(
+                relative_to(folder, h) for h in homes
+            )
+            if file != installer.path() and not is_claudes:
+                raise Foreign(  # whoever wrote the repository could name any of the user's
+                    f"{file} puts Claude Code's memory outside the project, where the bridge won't"
+                    f" follow; if you want it there, set autoMemoryDirectory in {installer.path()}"
+                )
+            return Path(folder)
         checkout = find_roots(root)[1]
         path = plain_path(Repository(checkout).main_root if checkout else root)
         units = memoryview(path.encode("utf-16-le", "surrogatepass")).cast("H")
@@ -18042,7 +18449,7 @@ class Bridge:
 
 def renew_our_block(wiki: Wiki, scope: Scope) -> None:
     """After a purge. Claude Code's file is touched only if the user has had us write there."""
-    if scope.checkout.root:
+    with contextlib.suppress(Foreign):
         bridge = Bridge(wiki, scope)
         if BRIDGE_START.encode() in read_file(str(bridge.folder / "MEMORY.md")):
             bridge.give_out(apply=True)
@@ -18054,9 +18461,10 @@ def run_bridges(wiki: Wiki, scope: Scope) -> None:
     for place in {card["place"] for card in cards if now_ms() - card["seen"] < PAGE_INTERVAL}:
         here = find_scope(wiki.store, cwd=place) if os.path.isdir(place) else None
         if here and here.id == scope.id and may_capture(here.checkout):
-            bridge = Bridge(wiki, here)
-            bridge.take_in(dry_run=False)
-            bridge.give_out(apply=INSTALLERS["claude-code"].is_present())
+            with contextlib.suppress(Foreign):
+                bridge = Bridge(wiki, here)
+                bridge.take_in(dry_run=False)
+                bridge.give_out(apply=INSTALLERS["claude-code"].is_present())
 
 
 # --- Embedding pages: a few in each run, with no lock held that anyone waits for ------------------
@@ -19574,6 +19982,11 @@ class Origin(msgspec.Struct):
     agent: str
     session_id: str
     cwd: str
+    remote: str = ""
+    is_subagent: bool = False
+
+
+OLD_CODEX_FOLDER = lazy_pattern(r"<environment_context>\s*<cwd>([^<]+)</cwd>")
 
 
 @contextlib.contextmanager
@@ -19604,7 +20017,14 @@ def origin_of(path: Path) -> Origin | None:
             record = as_dict(parse_object(line_without_images(file)[0]))
             if record.get("type") == "session_meta":
                 meta = as_dict(record.get("payload"))
-                return Origin("codex", first_text(meta, "id") or path.stem, first_text(meta, "cwd"))
+                origin = Origin(
+                    "codex", first_text(meta, "id") or path.stem, first_text(meta, "cwd")
+                )
+                origin.remote = first_text(as_dict(meta.get("git")), "repository_url")
+                origin.is_subagent = "thread_spawn" in str(meta.get("source"))
+                return origin
+            if found := OLD_CODEX_FOLDER.match(text_of(record.get("content"))):
+                return Origin("codex", path.stem[-36:], found[1])
             if "projectHash" in record:
                 return gemini_origin(path, record)
             if first_text(record, "cwd"):
@@ -19617,7 +20037,8 @@ def read_whole(path: Path, origin: Origin, project: Project, cursor: Cursor) -> 
     reader = AGENTS[origin.agent].transcript
     assert reader, "origin_of knows only agents whose transcripts we read"
     with open_transcript(path) as file:
-        events = reader(project, cursor).read(file)
+        events = (transcript := reader(project, cursor)).read(file)
+    events = transcript.with_subagents(events, str(path), FOREVER)
     last = split_turns(events)[-1]
     if last.stop or not last.steps():
         return events
@@ -19625,6 +20046,9 @@ def read_whole(path: Path, origin: Origin, project: Project, cursor: Cursor) -> 
     if step["kind"] == "reply" and "mid" not in step and not step["text"].endswith(COLONS):
         events.append({**stop_event("done"), "id": digest(step["id"]), "at": cursor["at"]})
     return events
+
+
+GEMINI_BRIEF = "Your task is to do a deep investigation"  # before 0.30, nothing else marks one
 
 
 def gemini_origin(path: Path, header: Json) -> Origin | None:
@@ -19639,7 +20063,10 @@ def gemini_origin(path: Path, header: Json) -> Origin | None:
         known = [*as_dict(listed.get("projects")), os.getcwd()]
         hashes = {hashlib.sha256(utf8(folder)).hexdigest(): folder for folder in known}
         cwd = hashes.get(header["projectHash"], "")
-    return Origin("gemini-cli", first_text(header, "sessionId") or path.stem, cwd)
+    origin = Origin("gemini-cli", first_text(header, "sessionId") or path.stem, cwd)
+    opening = text_of(first_dict(header.get("messages")).get("content"))
+    origin.is_subagent = "kind" not in header and opening.startswith(GEMINI_BRIEF)
+    return origin
 
 
 class PastSession:
@@ -19681,6 +20108,8 @@ class PastSession:
         session.state.setdefault("transcript", plain)
         events = read_whole(self.path, origin, project, cursor)
         session.take_reading(cursor, events, is_from_start=True)
+        if origin.agent == CODEX.name:
+            session.name_as(codex_title(origin.session_id))
 
 
 class OpenCodeSession(PastSession):
@@ -19708,19 +20137,27 @@ class OpenCodeSession(PastSession):
     def read_into(self, session: Session, origin: Origin, project: Project) -> None:
         events: list[Event] = []
         tools = ToolCalls(project)
-        query = "SELECT * FROM message WHERE session_id = ? ORDER BY time_created, id"
-        for row in self.db.execute(query, [self.name]).fetchall():
+        own = dict(self.row)
+        query = (
+            "WITH RECURSIVE kin(id) AS (SELECT ?1 UNION SELECT s.id FROM session s, kin"
+            " WHERE s.parent_id = kin.id) SELECT * FROM message WHERE session_id IN kin"
+            " AND time_created >= ?2 ORDER BY time_created, id"  # a fork's copies are older than it
+        )
+        for row in self.db.execute(query, [self.name, own.get("time_created", 0)]).fetchall():
             query = "SELECT data FROM part WHERE message_id = ? ORDER BY id"
             parts = [as_dict(parse_object(part[0])) for part in self.db.execute(query, [row["id"]])]
-            found = map(
+            found: Iterable[Event] = map(
                 tools.storable,
                 self.opencode_events(as_dict(parse_object(row["data"])), parts, tools),
             )
             at = row["time_created"]
+            if row["session_id"] != self.name:
+                found = ({**e, "subagent": True} for e in found if e["kind"] in ("edit", "command"))
             events += (
                 {**e, "id": digest(f"{row['id']} {n}"), "at": at} for n, e in enumerate(found)
             )
         session.merge_from_start(events)
+        session.name_as(first_text(own, "title"))
 
     def opencode_events(
         self, message: Json, parts: list[Json], tools: ToolCalls
@@ -19767,7 +20204,7 @@ def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
                 found.append(PastSession(path))
         for file in filter(os.path.isfile, (i.database() for i in installers if i.database)):
             db = databases.enter_context(database_copy(file))
-            query = "SELECT id, directory, time_updated FROM session WHERE parent_id IS NULL"
+            query = "SELECT * FROM session WHERE parent_id IS NULL"
             try:
                 found += [OpenCodeSession(db, row) for row in db.execute(query)]
             except sqlite3.Error as error:
@@ -19827,7 +20264,11 @@ def import_one(store: Store, source: PastSession, dry_run: bool, is_history: boo
     origin = source.origin()
     if not origin or not origin.cwd:
         return "skipped (no folder recorded)"
+    if origin.is_subagent:
+        return "skipped (a subagent's, whose work is filed with its parent's)"
     project = Project(store, origin.cwd)
+    if origin.remote and not project.repository and not os.path.isdir(origin.cwd):
+        project.take_remote(origin.remote)
     if is_anothers_id(store, origin, project, source):
         origin.session_id += f" in {project.id}"
     if reason := reason_to_skip(store, origin, project, source):
@@ -20266,6 +20707,8 @@ class Transport:
             raise AiMemoryError("the remote did not answer in time; sync again later") from error
         if status:
             said = one_line(scrub(errors.decode("utf-8", "replace"), 2000), 600)
+            if "hash algorithm" in said or "object format" in said:
+                raise AiMemoryError("the remote must use SHA-1, as `git init --bare` does")
             raise AiMemoryError(f"git {words[0]} failed: {said}\nCorrect that and sync again.")
         return output
 
@@ -22956,6 +23399,19 @@ def memory_query(
     return project.search(wordings, limit or 10, reach, filters, include_expired)
 
 
+def changes_from_above(project: Operations, path: str) -> list[FileChange]:
+    """A submodule's files are often changed by sessions of its superproject."""
+    here = project.scope.checkout
+    if not isinstance(here, Project) or not (above := here.superproject()):
+        return []
+    members = [*Scope(project.store, above).members]
+    inside = f"{relative_to(here.root, above.root)}/"
+    changes = project.wiki.ask(members, lambda index: file_changes(index, members, inside + path))
+    for change in changes:
+        change.files = [file.removeprefix(inside) for file in change.files]
+    return changes
+
+
 def changes_text(project: Operations, changes: list[FileChange], given: Json) -> str:
     def described(change: FileChange) -> str:
         place = f"turn {change.session}:{change.turn}"
@@ -22996,7 +23452,7 @@ def memory_why(
     root = project.root()
     path, since, until = blamed_period(root, path, int(found[2])) if found else (path, 0, FOREVER)
     changes = project.ask(lambda index: file_changes(index, [*project.scope.members], path))
-    changes = with_commits(changes, root, path)
+    changes = with_commits(changes or changes_from_above(project, path), root, path)
     if found:
         blamed = [commit for at, commit, _ in commits_of(root, path) if at == until]
         changes = [c for c in changes if since <= parse_time(c.date) <= until or c.commit in blamed]
@@ -26302,11 +26758,16 @@ def require_some(found: Sequence[Client], known: Iterable[str]) -> None:
 @as_command(
     "install-hooks",
     "add our hooks to an agent's settings",
-    {**AGENT_FLAG, **APPLY_FLAG, "--all-events": switch("every event, not only those needed")},
+    {
+        **AGENT_FLAG,
+        **APPLY_FLAG,
+        "--all-events": switch("every event, not only those needed"),
+        "--shared": switch("for settings that you copy to other machines (not on Windows)"),
+    },
 )
 def command_install_hooks(store: Store, options: Options) -> None:
     require_some(installers := installers_for(options.agent), INSTALLERS)
-    install_hooks(store, installers, options.apply, options.all_events)
+    install_hooks(store, installers, options.apply, options.all_events, shared=options.shared)
 
 
 @as_command(

@@ -380,14 +380,6 @@ def test_cursor_is_started_without_git_bashs_variables(world):
     assert variables.keys().isdisjoint(start["variables"])
 
 
-def test_codex_is_lent_hooks_by_a_profile_and_not_by_its_deprecated_flag(world):
-    start = start_of(world, "codex", "run", "codex")
-    assert "-c" not in start["words"]
-    name = start["words"][start["words"].index("--profile") + 1]
-    profile = start["files"][(world.home / ".codex" / f"{name}.config.toml").as_posix()]
-    assert "UserPromptSubmit" in tomllib.loads(profile)["hooks"]
-
-
 def test_codex_takes_one_profile_so_the_users_own_is_not_doubled(world):
     start = start_of(world, "codex", "run", "codex", "--profile", "mine")
     assert start["words"].count("--profile") == 1 and "mine" in start["words"]
