@@ -14373,7 +14373,8 @@ def query_terms(query: str) -> list[str]:
     for token in telling:  # in a script without spaces, single letters match almost anything
         is_run = len(token) > 1 and UNSPACED_LETTER.match(token)
         terms += [term for term in TOKEN_TERMS[token] if len(term) > (1 if is_run else 0)]
-    return [*dict.fromkeys(terms)]
+    without_endings = [term for term in terms if not HIRAGANA.search(term)]
+    return [*dict.fromkeys(without_endings if len(without_endings) > 2 else terms)]
 
 
 def other_forms(word: str) -> str:
@@ -16992,126 +16993,169 @@ def whole_turns(card: Card, turns: list[Turn]) -> str:
     return "\n\n".join(parts)
 
 
-class Answers:
-    """Words the best hits of one search. Which sentences settle a matter is judged by their terms
-    and by their place: a reply opens or closes with its verdict."""
+class Sentence(msgspec.Struct):
+    """A sentence or a short line, which an answer shows whole or not at all."""
 
-    ROOMS = (1700, 1000, 700)  # characters, for the best turn and the next
-    LATER_ROOM = 700
-    SAME_SUBJECT = 0.85  # of the best passage's score, for another turn's
+    speaker: str
+    text: str
+    standing: float  # how likely it is to settle a matter, by its place alone
+    weight: float  # of its turn
+    terms: float = 0  # how much of the query it has
+
+
+class Answers:
+    """Words the best hits of one search.
+
+    A question tends to match the turn that raised a matter, and the turns after it settle that.
+    Which sentences do is judged by their terms and their place: a reply opens or closes with its
+    verdict.
+    """
+
+    ROOMS = (2400, 1000)  # characters, for the best hit and the next
+    LATER_ROOM = 600
+    SAME_SUBJECT = 0.9  # of the best passage's score, for another turn's
     NEXT_WORDS = 200
-    STATEMENT = lazy_pattern(r".{1,260}(?:[.!?:] |[。！？]|$)|.{1,260} |.{1,260}")
+    NEARBY = {-1: 0.4, 1: 0.8, 2: 0.65, 3: 0.5}  # the weights of the turns around a hit
+    OTHER_TURNS = 2  # of its session, by their own scores
+    EDGE, CLOSING, IN_PASSING, NAMES_CODE = 0.7, 0.4, 0.0, 0.25
+    SENTENCES = lazy_pattern(r".{1,200}(?:[.!?:] |[。！？]|$)|.{1,260} |.{1,260}")
 
     def __init__(self, search: Search) -> None:
         self.search = search
         self.index = search.index
         self.turns_of = functools.cache(functools.partial(indexed_turns, search.index))
+        self.shown: set[tuple[str, int | None]] = set()  # turns, after their sessions
 
     def add_to(self, hits: list[Hit]) -> None:
-        """The best one's answer has the other turns on its subject too, in order of time."""
+        """The best one's answer has another session's turn on its subject too, in order of time."""
         if not hits or not self.search.found:
             return
-        kin = self.same_subject(hits)
-        rooms = [*self.ROOMS[: len(self.ROOMS) - len(kin)]]
-        others = (hit for hit in hits if (hit.session, hit.turn) not in kin.values())
-        for hit, room in zip(others, rooms, strict=False):
-            is_turn = hit.turn and hit.id != hit.path
-            hit.answer = self.of_turn(hit.session, hit.turn or 0, room) if is_turn else ""
-            hit.answer = hit.answer or self.of_page(hit, room)
-        parts = {parse_time(hits[0].date): hits[0].answer}
-        for at, (session, turn) in kin.items():
-            label = "Later" if at >= min(parts) else "Earlier"
-            text = self.of_turn(session, turn, self.LATER_ROOM + self.ROOMS[-1] // 4)
-            parts[at + 1] = f"{label}, on the same subject: {text}"
-        hits[0].answer = "\n\n".join(parts[at] for at in sorted(parts))
+        best = hits[0]
+        other = self.same_subject(hits)
+        best.answer = self.of_hit(best, self.ROOMS[0] - (self.LATER_ROOM // 2 if other else 0))
+        if other and other[1] not in self.shown:
+            text = self.of_turn(*other[1], self.LATER_ROOM)
+            if other[0] >= parse_time(best.date):
+                best.answer += f"\n\nLater, on the same subject: {text}"
+            else:
+                best.answer = f"Earlier, on the same subject: {text}\n\n{best.answer}"
+        for hit in [hit for hit in hits[1:] if (hit.session, hit.turn) not in self.shown][:1]:
+            hit.answer = self.of_hit(hit, self.ROOMS[1] - (self.LATER_ROOM // 2 if other else 0))
 
-    def same_subject(self, hits: list[Hit]) -> dict[int, tuple[str, int]]:
-        """By its time: the last later turn that has the words as well, or else the second hit."""
+    def same_subject(self, hits: list[Hit]) -> tuple[int, tuple[str, int]] | None:
+        """With its time: the last later turn that has the words as well, or else the second hit."""
         met = self.search.turns_met
-        if not (best := met.get((hits[0].session, hits[0].turn or 0))):
-            return {}
+        if not (best := met.get(own := (hits[0].session, hits[0].turn or 0))):
+            return None
         query = "SELECT at FROM turns WHERE session = ? AND turn = ?"
-        alike = [key for key, score in met.items() if score >= self.SAME_SUBJECT * best]
-        times = {key: self.index.value(query, *key) or 0 for key in alike[:50]}
-        own = times.pop((hits[0].session, hits[0].turn or 0), FOREVER)
-        later = sorted((at, key) for key, at in times.items() if at > own)[-1:]
-        second = [(at, key) for key, at in times.items() if key in self.keys_of(hits[1:2])]
-        return dict(later or second)
+        alike = [key for key, score in met.items() if score >= self.SAME_SUBJECT * best][:50]
+        times = {key: self.index.value(query, *key) or 0 for key in (own, *alike)}
+        later = [(at, key) for key, at in times.items() if at > times[own]]
+        second = [(hit.session, hit.turn) for hit in hits[1:2]]
+        return max(later or [(at, key) for key, at in times.items() if key in second], default=None)
 
-    @staticmethod
-    def keys_of(hits: list[Hit]) -> list[tuple[str, int | None]]:
-        return [(hit.session, hit.turn) for hit in hits]
-
-    def of_page(self, hit: Hit, room: int) -> str:
+    def of_hit(self, hit: Hit, room: int) -> str:
+        if hit.turn and hit.id != hit.path and (text := self.of_turn(hit.session, hit.turn, room)):
+            return text
         query = "SELECT id FROM pages WHERE project = ? AND path = ?"
         passages = self.index.unpacked(self.index.value(query, hit.project, hit.path), "passages")
-        near = passages[max(1, hit.passage - 8) : hit.passage + 8]
-        text = self.telling_part([("Page", TURN_LINE.sub("", "".join(near)))], room)
-        return f"{hit.path}, {readable(hit.date)[:10]}: {hit.title}\n{text.removeprefix('Page: ')}"
+        near = TURN_LINE.sub("", "".join(passages[max(1, hit.passage - 8) : hit.passage + 8]))
+        text = self.worded([*self.sentences_in("", near, 1, self.CLOSING)], room)
+        return f"{hit.path}, {readable(hit.date)[:10]}: {hit.title}\n{text}"
 
     def of_turn(self, session: str, number: int, room: int) -> str:
         card, turns = self.turns_of(session)
         if number > len(turns):
             return ""
-        turn = turns[number - 1]
-        query = "SELECT title, asked FROM turns WHERE session = ? AND turn = ?"
-        title, asked = self.index.rows(query, session, number)[0]
-        said = [*words_in(turn)]
-        if THEN in asked:
-            said.insert(0, ("User, before", one_line(asked.partition(THEN)[0], ONE_LINE)))
-        following = turns[number : number + 1]
-        facts = {
-            "User, next": one_line("".join(t.typed for t in following)[:2000], self.NEXT_WORDS),
-            "Committed": one_line(commit_words([turn]), self.NEXT_WORDS),
-            "Committed next": one_line(commit_words(following), ONE_LINE),
+        query = "SELECT title FROM turns WHERE session = ? AND turn = ?"
+        title = self.index.value(query, session, number)
+        heading = f"{turn_heading(card, turns[number - 1])}: {title}"
+        weights = {
+            n: weight for n, weight in self.weights(session, number).items() if n <= len(turns)
         }
-        ending = without_secrets("".join(f"\n{k}: {text}" for k, text in facts.items() if text))
-        heading = f"{turn_heading(card, turn)}: {title}"
-        return f"{heading}\n{self.telling_part(said, room - len(heading) - len(ending))}{ending}"
-
-    def telling_part(self, said: list[tuple[str, str]], room: int) -> str:
-        """Of each speaker's words, as much as there is room for, in order."""
-        statements = [
-            (place, statement)
-            for place, (_, text) in enumerate(said)
-            for line in LAYOUT.sub("", without_file_links(text[:40_000])).splitlines()
-            for statement in self.STATEMENT.findall(" ".join(line.split()))
+        said = [
+            r for n in sorted(weights) for r in self.sentences_of(turns[n - 1], weights[n], number)
         ]
-        worth = self.worth_of(statements, said)
-        chosen = set()
-        for number in sorted(range(len(statements)), key=lambda n: -worth[n]):
-            if (size := len(statements[number][1]) + 4) <= room - 10:
-                chosen.add(number)
-                room -= size
-        text = speaker = ""
-        for number in sorted(chosen):
-            place, statement = statements[number]
-            gap = "… " if number and number - 1 not in chosen else ""
-            label = f"\n{said[place][0]}: " if said[place][0] != speaker else " "
-            speaker = said[place][0]
-            text += f"{label}{gap}{statement.strip()}"
-        return without_secrets(text.lstrip())
+        commits = one_line(commit_words(turns[number - 1 : number + 2]), self.NEXT_WORDS)
+        ending = f"\nCommitted: {without_secrets(commits)}" if commits else ""
+        self.shown |= {(session, number), (session, number + 1)}
+        return f"{heading}\n{self.worded(said, room - len(heading) - len(ending))}{ending}"
 
-    def worth_of(
-        self, statements: list[tuple[int, str]], said: list[tuple[str, str]]
-    ) -> list[float]:
+    def weights(self, session: str, number: int) -> dict[int, float]:
+        """Of the turns that its answer may draw on."""
+        met = {n: score for (own, n), score in self.search.turns_met.items() if own == session}
+        most = max(met.values(), default=0) or 1
+        others = sorted(met.keys() - {number}, key=lambda n: -met[n])[: self.OTHER_TURNS]
+        weights = {n: self.NEARBY[1] * met[n] / most for n in others}
+        for step, weight in self.NEARBY.items():
+            weights[number + step] = max(weight, weights.get(number + step, 0))
+        fresh = {n: w for n, w in weights.items() if n > 0 and (session, n) not in self.shown}
+        return fresh | {number: 1}
+
+    def sentences_of(self, turn: Turn, weight: float, hit: int) -> Iterator[Sentence]:
+        """What was asked, and what the user said next, are always shown."""
+        names = {hit: "{}", hit + 1: "{}, next"}
+        said = [*words_in(turn)]
+        for place, (speaker, text) in enumerate(said):
+            label = names.get(turn.number, f"{{}}, in turn {turn.number}").format(speaker)
+            if speaker == "Agent" and place == len(said) - 1:
+                sentences = [*self.sentences_in(label, text, weight, self.CLOSING)]
+                for sentence in sentences[:2] + sentences[-1:]:
+                    sentence.standing = max(sentence.standing, self.EDGE)
+            elif speaker in ("Agent", "Subagent"):
+                is_finding = len(text) > FEW_LINES and not text.startswith("```")
+                is_told = is_finding or (turn.number == hit and not text.endswith(COLONS))
+                sentences = [
+                    *self.sentences_in(label, text, weight * 0.8, self.IN_PASSING)
+                ] * is_told
+            else:
+                sentences = [*self.sentences_in(label, text, weight, self.CLOSING / 2)]
+                if sentences and turn.number in names:
+                    sentences[0].standing = UNLIMITED if not place else self.EDGE
+            yield from sentences
+
+    def sentences_in(
+        self, speaker: str, text: str, weight: float, standing: float
+    ) -> Iterator[Sentence]:
         rarity = self.search.rarity
-        spelt = (" ".join(("", *terms_in(statement), "")) for _, statement in statements)
-        own = [sum(rarity[term][0] for term in rarity if term in terms) for terms in spelt]
-        most = max(own, default=0) or 1
-        padded = [0, 0, *own, 0]
-        closing = [n for n, (place, _) in enumerate(statements) if place == len(said) - 1]
-        worth = []
-        for number, (place, _) in enumerate(statements):
-            # What follows a match tends to explain it.
-            near = 0.5 * padded[number + 1] + 0.25 * (padded[number] + padded[number + 3])
-            is_first = number == 0 or statements[number - 1][0] != place
-            bonus = 2.0 if is_first and said[place][0] != "Agent" else 0.0
-            if place == len(said) - 1:
-                is_edge = number in closing[:2] or number in closing[-2:]
-                bonus += 0.9 if is_edge else 0.35
-            worth.append((own[number] + near) / most + bonus)
-        return worth
+        for line in LAYOUT.sub("", without_file_links(text[:20_000])).splitlines():
+            for words in self.SENTENCES.findall(" ".join(line.split())):
+                terms = " ".join(("", *terms_in(words), ""))
+                found = sum(rarity[term][0] for term in rarity if term in terms)
+                own = standing + (self.NAMES_CODE if "`" in words else 0)
+                yield Sentence(speaker, words.strip(), own, weight, found)
+
+    def worded(self, said: list[Sentence], room: int) -> str:
+        """As many of the worthiest as there is room for, in order."""
+        most = max((sentence.terms for sentence in said), default=0) or 1
+        shares = [0, 0, *(sentence.terms / most for sentence in said), 0]
+
+        def worth(number: int) -> float:
+            far, before, own, after = shares[
+                number : number + 4
+            ]  # what follows a match explains it
+            near = 0.5 * before + 0.25 * (far + after)
+            return (own + near + said[number].standing) * said[number].weight
+
+        chosen: set[int] = set()
+        speakers: set[str] = set()
+        for number in sorted(range(len(said)), key=worth, reverse=True):
+            speaker = said[number].speaker
+            if (
+                size := len(said[number].text) + 3 + len(speaker) * (speaker not in speakers)
+            ) <= room:
+                chosen.add(number)
+                speakers.add(speaker)
+                room -= size
+        lines = []
+        for speaker, own in itertools.groupby(sorted(chosen), lambda n: said[n].speaker):
+            parts = (
+                ("… " if n and n - 1 not in chosen and said[n - 1].speaker == speaker else "")
+                + said[n].text
+                for n in own
+            )
+            lines.append((f"{speaker}: " if speaker else "") + " ".join(parts))
+        return without_secrets("\n".join(lines))
 
 
 # --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
@@ -23334,7 +23378,7 @@ def shown_hits(hits: list[Hit], given: Json) -> list[Json]:
         fields |= {"project": hit.project} if given["everywhere"] or given.get("scopes") else {}
         fields |= {"date": readable(hit.date)[:10]}
         fields |= {"answer": hit.answer} if hit.answer else {"snippet": one_line(hit.snippet, 130)}
-        if hit.answer or f"{hit.id}," not in answered:
+        if hit.answer or f"{hit.id}, " not in answered:
             shown.append(fields)
     while not given["limit"] and len(json.dumps(shown, ensure_ascii=False)) > SEARCH_CHARACTERS:
         shown.pop()
