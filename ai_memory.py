@@ -8455,6 +8455,7 @@ TOTALS = Regex(r"\b\d+ (?:pass|fail|error|test|example|issue|problem)")
 FAILED_TEST = Regex(r"\s*+(?:--- FAIL: |FAILED \S|FAIL: |not ok |[✗✕×●] )")
 SAYS_NO_CAUSE = Regex(r"\ATraceback|\*\*\* |\AFAIL(?:ED)?\W*\Z")
 NONE_RAN = Regex(r"ok\. 0 passed|^running 0 tests")  # cargo ends on its doc-tests
+ASSIGNMENT = Regex(r"\w+=[^\s`(]*\Z")
 SILENCING = Regex(r" \d?>(?:&\d| ?/dev/null)")
 REDIRECTION = Regex(r" \d?>>?&? ?\S+")
 # What runs between these tells of the code without the session's changes.
@@ -8466,7 +8467,8 @@ SEARCH = Regex(
 
 
 def working_parts(command: str) -> list[str]:
-    return [part for part in command_parts(command) if not VIEWER.match(part)]
+    parts = command_parts(command)
+    return [part for part in parts if not (VIEWER.match(part) or ASSIGNMENT.match(part))]
 
 
 def find_check(part: str) -> Match[str] | None:
@@ -8832,11 +8834,11 @@ def ending_of(text: str, limit: int) -> str:
     return ""
 
 
-def excerpt(text: str, limit: int) -> str:
+def excerpt(text: str, limit: int, for_ending: float = 0.25) -> str:
     """Its opening and its end, where the question or the verdict usually stands."""
     if len(text) <= limit + SHORTEST_EXCERPT // 2:  # the mark would be longer than what it saves
         return text
-    ending = ending_of(text, limit // 4)
+    ending = ending_of(text, int(limit * for_ending))
     opening = opening_of(text, limit - len(ending))
     mark = f"[… {len(text) - len(opening) - len(ending):,} characters left out]"
     return f"{opening}\n{mark}\n{ending}".rstrip()
@@ -8939,6 +8941,19 @@ class Findings(Quotation):
         each = max(ONE_LINE, length // len(points))
         lines = "\n".join(" ".join(gist(point, each).split()) for point in points)
         return f"{opening_of(lines, length) if len(lines) > length else lines}\n{CUT_MARK}"
+
+
+class Recap(Quotation):
+    """A compaction's summary. It opens with the goal, and ends on what is pending."""
+
+    # Claude Code has its model's notes before it, and orders of its own after it.
+    AROUND = Regex(
+        r"(?s)\AAnalysis:.*?\nSummary:\s*"
+        r"|\n(?:If you need specific details from before|Please continue the conversation).*"
+    )
+
+    def shortened(self, length: int) -> str:
+        return excerpt(self.AROUND.sub("", self.text).rstrip(), length, for_ending=0.6)
 
 
 class Listing(Passage):
@@ -9244,9 +9259,13 @@ class CurrentTask:
         left_open = open_calls(events)
         replies = turn.of("reply")
         last = replies[-1] if replies else None
+        is_commented_on = bool(last)  # the agent has since said what it made of a look
         for event in events:
             if event is last:
                 self.add_last_message(turn, event)
+                is_commented_on = False
+            elif is_commented_on and self.is_a_look(event):
+                continue
             elif event["kind"] == "call" and event in left_open:
                 self.add(
                     Passage("- No result came for ", call_words(event), self.work), self.decisive
@@ -9276,7 +9295,8 @@ class CurrentTask:
                 self.decisive,
             )
         elif label := speaker_of(event):
-            form = Findings if kind == "report" else Quotation
+            form = Recap if event.get("form") == "compact" else Quotation
+            form = Findings if kind == "report" else form
             text = without_file_links(event["text"])
             self.add_words(form(f"- {label}: ", text, self.work), event)
         else:
@@ -9320,6 +9340,14 @@ class CurrentTask:
         return (
             f"{call_words(refusal)}. The reason given: {reason}" if reason else call_words(refusal)
         )
+
+    @staticmethod
+    def is_a_look(step: Event) -> bool:
+        text = step.get("text", "")
+        if step["kind"] == "call" and text.lower() in READING_TOOLS:
+            return True
+        is_plain = step["kind"] == "command" and "output" not in step
+        return is_plain and not working_parts(text) and not files_written_by(text)
 
     @staticmethod
     def says_something(step: Event) -> bool:
@@ -9438,6 +9466,7 @@ class PastTurn(Statement):
     def __init__(self, turn: Turn, following: Turn, under: Passage, is_committed: bool) -> None:
         super().__init__(f"{turn.number}. ", under=under)
         self.is_committed = is_committed
+        self.has_outcome = bool(turn.events)  # far back in a long session, only requests are read
         self.turn = turn
         self.following = following
 
@@ -9476,12 +9505,11 @@ class PastTurn(Statement):
 
     def render(self, length: int) -> str:
         """`length` is the room for each of its two halves, in bytes."""
-        # Of a turn far back in a long session, only the request is read.
-        outcome = f" → {self.outcome(length)}" if self.turn.events else ""
+        outcome = f" → {self.outcome(length)}" if self.has_outcome else ""
         return as_inert(f"{self.label}{self.request(length)}{outcome}") + "\n"
 
     def length_for(self, size: int) -> int:
-        return min(size, ONE_LINE) if self.is_committed else size
+        return min(size, FEW_LINES) if self.is_committed else size
 
 
 def gist(text: str, size: int) -> str:
@@ -9630,12 +9658,12 @@ class Account:
             (lead_up, UNLIMITED),
             (findings, PARAGRAPH),
             (productive, PARAGRAPH),
+            (past[:1], 4 * PARAGRAPH),
             (findings, UNLIMITED),
-            (task.routine[::-1][: self.LAST_STEPS], FEW_LINES),
         ]
 
     def claims_when_open(self, whole: int) -> list[tuple[Sequence[Passage], int]]:
-        """Findings outlast routine steps, and both come before most of the history."""
+        """Findings and edits outlast other steps. Room that is left over is not filled."""
         task = self.task
         past = self.past_turns()
         answers = task.earlier_answers[::-1]
@@ -9643,26 +9671,26 @@ class Account:
         findings = task.findings[::-1]
         routine = task.routine[::-1]
         longest = sorted(findings, key=lambda finding: -len(finding.text))[:2]
+        for line in past[self.RECENT_TURNS - 1 :]:
+            line.has_outcome = False  # what the user said may still bind
         is_cut_anyway = size_of(task.turns[-1].prompt) > whole * 3 // 4
         return [
             (routine[:2], FEW_LINES),
-            (self.read, FEW_LINES),
+            (self.read, 2 * ONE_LINE),
             (findings[:1] + longest if is_cut_anyway else [], PARAGRAPH),
             (task.request + task.last_message + task.decisive, UNLIMITED),
             (routine[: self.LAST_STEPS], FEW_LINES),
             (self.agreed[1:], UNLIMITED),
-            (self.read, PARAGRAPH),
+            ([step for step in routine if isinstance(step, Edits)], FEW_LINES),
+            (self.read[:1], FEW_LINES),
             (findings, FEW_LINES),
             (past[: self.RECENT_TURNS], ONE_LINE),
-            (answers[:1] + requests[-1:], whole * 40 // 100),
-            (findings, 2 * PARAGRAPH),
-            (answers + requests + findings, 4 * PARAGRAPH),
-            (past, ONE_LINE),
-            (answers + requests + findings, UNLIMITED),
-            (routine[: 5 * self.LAST_STEPS], FEW_LINES),
-            (self.read + self.repository[1:], 2 * PARAGRAPH),
-            (past[: 2 * self.RECENT_TURNS], FEW_LINES),
-            (past[:1], 2 * PARAGRAPH),
+            (answers[:1] + requests[-1:], whole * 25 // 100),
+            (findings, PARAGRAPH),
+            (answers[:2] + requests, PARAGRAPH),
+            (longest, 3 * PARAGRAPH),
+            (routine[: 2 * self.LAST_STEPS], FEW_LINES),
+            (past[: 4 * self.RECENT_TURNS], ONE_LINE),
         ]
 
     def past_turns(self) -> list[PastTurn]:
@@ -9670,7 +9698,8 @@ class Account:
         pairs = [*zip(self.past, self.turns[1:], strict=False)]
         del pairs[1 : -self.HISTORY_TURNS]
         commits = (turn.number for turn in self.turns[::-1] if any(map(commits_made, turn.events)))
-        committed = next(commits, 0)
+        # The turn just before the task may say what is left, even if its own work is committed.
+        committed = min(next(commits, 0), len(self.past) - 1)
         lines = [
             PastTurn(turn, following, self.history[0], turn.number <= committed)
             for turn, following in pairs
@@ -9747,6 +9776,9 @@ class Account:
             turn = self.turn_of_event(turns, checks[0].order)
             notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
             notes += ["files were edited since"] if checks[0].order < last_edit else []
+            later = [own[0] for own in runs if own[0].order > checks[0].order]
+            if checks[0].passed is False and any(check.passed for check in later):
+                notes.append("it was not run again, though another check passed later")
             note = f" ({'; '.join(notes)})" if notes else ""
             lines.append(Statement("- Last run of ", self.checks_words(checks) + note, under))
         return lines
@@ -17000,7 +17032,8 @@ class Sentence(msgspec.Struct):
     text: str
     standing: float  # how likely it is to settle a matter, by its place alone
     weight: float  # of its turn
-    terms: float = 0  # how much of the query it has
+    terms: float  # how much of the query it has
+    opens_line: bool
 
 
 class Answers:
@@ -17011,14 +17044,15 @@ class Answers:
     verdict.
     """
 
-    ROOMS = (2400, 1000)  # characters, for the best hit and the next
-    LATER_ROOM = 600
+    ROOMS = (2300, 1000, 600)  # characters, for the best hit and the next ones
     SAME_SUBJECT = 0.9  # of the best passage's score, for another turn's
     NEXT_WORDS = 200
-    NEARBY = {-1: 0.4, 1: 0.8, 2: 0.65, 3: 0.5}  # the weights of the turns around a hit
+    NEARBY = {-1: 0.3, 1: 0.9, 2: 0.7, 3: 0.5}  # the weights of the turns around a hit
     OTHER_TURNS = 2  # of its session, by their own scores
-    EDGE, CLOSING, IN_PASSING, NAMES_CODE = 0.7, 0.4, 0.0, 0.25
-    SENTENCES = lazy_pattern(r".{1,200}(?:[.!?:] |[。！？]|$)|.{1,260} |.{1,260}")
+    EDGE, CLOSING, IN_PASSING, NAMES_CODE = 0.6, 0.5, 0.0, 0.4
+    SENTENCES = lazy_pattern(r".{1,200}(?:(?<!\d)[.!?] |[。！？]|$)|.{1,260} |.{1,260}")
+    # A heading or a lead-in says nothing without the line after it.
+    LEADS_IN = lazy_pattern(r"(?m)(^#+ .{1,80}?|^\*\*.{1,80}\*\*|[:：]\**)[ \t]*\n+(?![#`|])")
 
     def __init__(self, search: Search) -> None:
         self.search = search
@@ -17032,15 +17066,16 @@ class Answers:
             return
         best = hits[0]
         other = self.same_subject(hits)
-        best.answer = self.of_hit(best, self.ROOMS[0] - (self.LATER_ROOM // 2 if other else 0))
+        best.answer = self.of_hit(best, self.ROOMS[0])
         if other and other[1] not in self.shown:
-            text = self.of_turn(*other[1], self.LATER_ROOM)
+            text = self.of_turn(*other[1], self.ROOMS[-1])
             if other[0] >= parse_time(best.date):
                 best.answer += f"\n\nLater, on the same subject: {text}"
             else:
                 best.answer = f"Earlier, on the same subject: {text}\n\n{best.answer}"
-        for hit in [hit for hit in hits[1:] if (hit.session, hit.turn) not in self.shown][:1]:
-            hit.answer = self.of_hit(hit, self.ROOMS[1] - (self.LATER_ROOM // 2 if other else 0))
+        fresh = (hit for hit in hits[1:] if (hit.session, hit.turn) not in self.shown)
+        for room, hit in zip(self.ROOMS[1 : 2 if other else None], fresh, strict=False):
+            hit.answer = self.of_hit(hit, room)
 
     def same_subject(self, hits: list[Hit]) -> tuple[int, tuple[str, int]] | None:
         """With its time: the last later turn that has the words as well, or else the second hit."""
@@ -17118,12 +17153,15 @@ class Answers:
         self, speaker: str, text: str, weight: float, standing: float
     ) -> Iterator[Sentence]:
         rarity = self.search.rarity
-        for line in LAYOUT.sub("", without_file_links(text[:20_000])).splitlines():
-            for words in self.SENTENCES.findall(" ".join(line.split())):
+        text = self.LEADS_IN.sub(
+            lambda found: f"{found[1].rstrip(':：*')}: ", without_file_links(text[:20_000])
+        )
+        for line in filter(TOKEN.search, LAYOUT.sub("", text).splitlines()):
+            for place, words in enumerate(self.SENTENCES.findall(" ".join(line.split()))):
                 terms = " ".join(("", *terms_in(words), ""))
                 found = sum(rarity[term][0] for term in rarity if term in terms)
                 own = standing + (self.NAMES_CODE if "`" in words else 0)
-                yield Sentence(speaker, words.strip(), own, weight, found)
+                yield Sentence(speaker, words.strip(), own, weight, found, not place)
 
     def worded(self, said: list[Sentence], room: int) -> str:
         """As many of the worthiest as there is room for, in order."""
@@ -17131,31 +17169,31 @@ class Answers:
         shares = [0, 0, *(sentence.terms / most for sentence in said), 0]
 
         def worth(number: int) -> float:
-            far, before, own, after = shares[
-                number : number + 4
-            ]  # what follows a match explains it
-            near = 0.5 * before + 0.25 * (far + after)
+            far, before, own, after = shares[number : number + 4]
+            near = 0.5 * before + 0.25 * (far + after)  # what follows a match explains it
             return (own + near + said[number].standing) * said[number].weight
 
-        chosen: set[int] = set()
+        chosen: dict[str, int] = {}  # by their texts, since agents repeat themselves
         speakers: set[str] = set()
         for number in sorted(range(len(said)), key=worth, reverse=True):
-            speaker = said[number].speaker
-            if (
-                size := len(said[number].text) + 3 + len(speaker) * (speaker not in speakers)
-            ) <= room:
-                chosen.add(number)
+            speaker, text = said[number].speaker, said[number].text
+            size = len(text) + len("… \n") + (0 if speaker in speakers else len(speaker) + 2)
+            if size <= room and text not in chosen:
+                chosen[text] = number
                 speakers.add(speaker)
                 room -= size
-        lines = []
-        for speaker, own in itertools.groupby(sorted(chosen), lambda n: said[n].speaker):
-            parts = (
-                ("… " if n and n - 1 not in chosen and said[n - 1].speaker == speaker else "")
-                + said[n].text
-                for n in own
-            )
-            lines.append((f"{speaker}: " if speaker else "") + " ".join(parts))
-        return without_secrets("\n".join(lines))
+        return without_secrets("".join(self.joined(said, sorted(chosen.values()))).strip())
+
+    @staticmethod
+    def joined(said: list[Sentence], chosen: list[int]) -> Iterator[str]:
+        for before, number in itertools.pairwise([-1, *chosen]):
+            own = said[number]
+            if before < 0 or said[before].speaker != own.speaker:
+                yield f"\n{own.speaker}: " if own.speaker else ""
+            else:
+                yield "\n" if own.opens_line else " "
+            is_after_gap = number > before + 1 and said[number - 1].speaker == own.speaker
+            yield f"… {own.text}" if is_after_gap else own.text
 
 
 # --- Search by meaning: pages' vectors in the index, fused with the search by words ---------------
@@ -23370,7 +23408,7 @@ REWORD = "Search is by words: with {also}, add likely identifiers, file names an
 
 def shown_hits(hits: list[Hit], given: Json) -> list[Json]:
     """The answers, then a line for each other hit. Without a `limit`, as many as have room."""
-    SEARCH_CHARACTERS = 4600  # as JSON, which leaves room for what a front end adds
+    SEARCH_CHARACTERS = 4700  # as JSON, which leaves room for what a front end adds
     answered = "\n".join(hit.answer for hit in hits)
     shown = []
     for hit in sorted(hits, key=lambda hit: not hit.answer):
