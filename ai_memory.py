@@ -9260,11 +9260,11 @@ class CurrentTask:
         replies = turn.of("reply")
         last = replies[-1] if replies else None
         is_commented_on = bool(last)  # the agent has since said what it made of a look
-        for event in events:
+        for place, event in enumerate(events):
             if event is last:
                 self.add_last_message(turn, event)
                 is_commented_on = False
-            elif is_commented_on and self.is_a_look(event):
+            elif (is_commented_on and self.is_a_look(event)) or self.was_retried(events, place):
                 continue
             elif event["kind"] == "call" and event in left_open:
                 self.add(
@@ -9340,6 +9340,13 @@ class CurrentTask:
         return (
             f"{call_words(refusal)}. The reason given: {reason}" if reason else call_words(refusal)
         )
+
+    @staticmethod
+    def was_retried(steps: list[Event], place: int) -> bool:
+        """Whether it is an edit that failed, of files that a later one did change."""
+        if steps[place]["kind"] != "edit" or steps[place].get("ok", True):
+            return False
+        return {*steps[place]["paths"]} <= {*changed_files(steps[place:])}
 
     @staticmethod
     def is_a_look(step: Event) -> bool:
@@ -9570,7 +9577,9 @@ class Account:
         before = files_read(events_of(self.past)[-self.EVENTS_FOR_FILES_READ :])
         groups = {
             "Files read for this, latest first: ": now,
-            "Files read in earlier turns: ": [path for path in before if path not in known],
+            "Files read in earlier turns: ": [
+                path for path in before if path not in known and not os.path.isabs(path)
+            ],
         }
         heading = self.task.heading
         return [Listing(label, short_paths(own), heading) for label, own in groups.items() if own]
@@ -9671,7 +9680,7 @@ class Account:
         findings = task.findings[::-1]
         routine = task.routine[::-1]
         longest = sorted(findings, key=lambda finding: -len(finding.text))[:2]
-        for line in past[self.RECENT_TURNS - 1 :]:
+        for line in past[self.RECENT_TURNS :]:
             line.has_outcome = False  # what the user said may still bind
         is_cut_anyway = size_of(task.turns[-1].prompt) > whole * 3 // 4
         return [
@@ -9682,7 +9691,7 @@ class Account:
             (routine[: self.LAST_STEPS], FEW_LINES),
             (self.agreed[1:], UNLIMITED),
             ([step for step in routine if isinstance(step, Edits)], FEW_LINES),
-            (self.read[:1], FEW_LINES),
+            (self.read[:1], PARAGRAPH),
             (findings, FEW_LINES),
             (past[: self.RECENT_TURNS], ONE_LINE),
             (answers[:1] + requests[-1:], whole * 25 // 100),
@@ -10690,26 +10699,24 @@ class Delivery:
         self, prompt: str, offer: Offer, held: dict[str, int], news: list[Card] | None
     ) -> Card | None:
         """`news` is None for a session that has no task of its own yet."""
-        if (
-            news is not None
-            and going_on_clause(prompt) is None
-            and not NAMES_AN_AGENT.search(prompt)
-        ):
+        goes_on = going_on_clause(prompt) is not None
+        if news is not None and not goes_on and not NAMES_AN_AGENT.search(prompt):
             return None
         offer.holders.clear()  # a window that asks goes before one that was only shown it
-        due = offer.nameable()
-        shown = [card for card in due if card["session"] in held]
-        if not self.is_heard:
-            due = shown
-        if news is None:
-            likeliest = shown[0] if shown else None
-            if due and going_on_clause(prompt) is not None:
-                likeliest = offer.meant_by_continue(
-                    offer.due() if self.is_heard else due, likeliest
-                )
-            elif due and leans_on_something(prompt):
-                likeliest = likeliest or offer.likeliest(offer.due())
-            return task_meant(self.store, prompt, due, likeliest) if due else None
+        due = [card for card in offer.nameable() if self.is_heard or card["session"] in held]
+        if news is not None:
+            return self.meant_in_mid_session(prompt, due, news)
+        if not due:
+            return None
+        likeliest = next((card for card in due if card["session"] in held), None)
+        if goes_on:
+            likeliest = offer.meant_by_continue(offer.due() if self.is_heard else due, likeliest)
+        elif not likeliest and leans_on_something(prompt):
+            likeliest = offer.likeliest(offer.due())
+        return task_meant(self.store, prompt, due, likeliest)
+
+    def meant_in_mid_session(self, prompt: str, due: list[Card], news: list[Card]) -> Card | None:
+        """Only work that was cut off, and that it was told of, competes with its own."""
         told = {card["session"] for card in (*news, *self.session.state.get("offered", ()))}
         cut_off = [card for card in due if card["session"] in told and was_cut_off(card)]
         meant = task_meant(self.store, prompt, [*cut_off, self.card], news[0] if news else None)
