@@ -15,13 +15,12 @@ pytestmark = pytest.mark.skipif(WINDOWS, reason="the same on every system, and s
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = sorted(DOCS.rglob("*.md"))
-GUIDE = [DOCS / "quickstart.md", *(DOCS / "guide").glob("*.md")]
-GUIDE_WORDS = 8000
+MOST_WORDS = 22_000
 COMMAND_ROW = re.compile(r"(?m)^\| `([a-z-]+(?: [a-z]+(?=[ `]))?)(.*?)` \| (.+) \|$")
 
 
 def reference(name):
-    return (DOCS / "reference" / name).read_text("utf-8")
+    return (DOCS / name).read_text("utf-8")
 
 
 def quoted(text):
@@ -47,10 +46,20 @@ def test_the_reference_has_each_command_with_its_flags_and_summary():
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_make_manual_has_nothing_to_change(page):
     text = page.read_text("utf-8")
-    assert manual.PAGES[page](text) == text
     lacking = re.sub(r"(?m)^\| `(?:why |memory_why|GET P/why).*\n", "", text)
-    assert lacking != text
-    assert len(manual.PAGES[page](lacking).splitlines()) == len(text.splitlines())
+    stale = text.replace("| `why ", "| `gone ").replace("| `memory_why", "| `memory_gone")
+    assert text not in (lacking, stale)
+    assert {manual.renewed(own) for own in (text, lacking, stale)} == {text}
+
+
+def test_the_reference_has_each_route():
+    rows = "".join(re.findall(r"(?m)^\| `(?:GET|POST).*?\|", reference("api.md")))
+    documented = {re.sub(r"<\w+>", "x", call.split()[-1]) for call in quoted(rows)}
+    project = "/api/v1/workspaces/default/projects/shop/"
+    paths = {re.sub(r"\AP/", project, path) for path in documented if "/" in path} - {"/healthz"}
+    routes = {pattern for _, pattern, _ in ai_memory.ROUTES if "web" not in pattern}
+    served = {path: [route for route in routes if re.fullmatch(route, path)] for path in paths}
+    assert all(served.values()) and {own[0] for own in served.values()} == routes
 
 
 def test_the_reference_has_each_setting_and_variable():
@@ -110,8 +119,14 @@ def test_the_readme_leads_to_every_page():
     assert [path for path in paths if f"({path})" not in readme] == []
 
 
-def test_the_guide_stays_short():
-    assert 1000 < sum(len(page.read_text("utf-8").split()) for page in GUIDE) <= GUIDE_WORDS
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in (README, *PAGES)) < MOST_WORDS
+
+
+def test_the_architecture_names_only_what_the_module_has():
+    source = (ROOT / "ai_memory.py").read_text("utf-8")
+    names = set(re.findall(r"`(\w+)`", prose_of(DOCS / "architecture.md"))) - {"PYTHONPATH"}
+    assert len(names) > 50 and names - set(re.findall(r"\w+", source)) == set()
 
 
 def test_the_readmes_handoff_is_what_the_demo_prints_and_nothing_is_left_behind(world):
