@@ -4171,7 +4171,9 @@ class ToolCalls:
         r":|ail|AIL|rror|RR|E  |not ok| issue| problem|not found|No such|Traceback|Exception|panic"
         r"|fatal|[✗✕×●]"
     )
-    SCRATCH_REPOSITORY = Regex(r"""(?s)\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp""")
+    SCRATCH_REPOSITORY = Regex(
+        r"""(?s)(?<!["'])\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp"""
+    )
     ENTERED_FOLDER = Regex(r"""[\s(]*+cd ["']?([^\s"';&$]++)["']? ?[;&]""")
     DEFINITION = Regex(
         r"(?m)^[ \t+]*+(?:@@ )?(?:(?:export|default|pub|async|public|private|static) )*+"
@@ -8656,6 +8658,7 @@ READING_TOOLS = (
     "grep",
 )
 PRINTS_FILES = Regex(r"(?i:cat|sed|head|tail|nl|bat|less|rg|grep|get-content|type) ")
+SEARCHED_FOR = Regex(r"\A(?:rg|grep)(?: -\S+(?: \d+)?)* \S+")
 REMOVES_FILES = Regex(r"(?:git )?rm (?!.*--cached)|git restore (?!.*--staged)|git checkout .*-- ")
 FILE_ARGUMENT = Regex(r"(?<= )[\w./-]*\w\.[A-Za-z]\w{0,7}(?!\S)")
 QUOTED_ARGUMENT = Regex(r"""'[^']*+'|"[^"]*+\"""")
@@ -8713,13 +8716,16 @@ def files_read_by(event: Event) -> list[str]:
     if event["kind"] != "command" or not PRINTS_FILES.search(event["text"]):
         return []
     parts = filter(PRINTS_FILES.match, command_parts(QUOTED_ARGUMENT.sub("''", event["text"])))
-    return [path for part in parts for path in FILE_ARGUMENT.findall(REDIRECTION.sub("", part))]
+    arguments = (REDIRECTION.sub("", SEARCHED_FOR.sub("", part)) for part in parts)
+    return [path for words in arguments for path in FILE_ARGUMENT.findall(words)]
 
 
 def files_read(events: list[Event]) -> list[str]:
     """The latest first."""
     paths = dict.fromkeys(path for event in reversed(events) for path in files_read_by(event))
-    return [path for path in paths if not OWN_NOTES.search(path)]
+    endings = tuple(f"/{path}" for path in paths)  # a command may spell one out in full
+    own = (path for path in paths if not (os.path.isabs(path) and path.endswith(endings)))
+    return [path for path in own if not OWN_NOTES.search(path)]
 
 
 class GitHistory:
@@ -8766,7 +8772,8 @@ class GitHistory:
             self.read_commits(event, command)
         for link in self.PULL_REQUEST.findall(output) if " create" in command else ():
             self.branch_of[link] = before if self.LEAVES_AFTERWARDS.search(command) else self.branch
-        if event.get("ok") and (found := self.SETTLES_CHANGES.search(STASHED.sub("", command))):
+        own_words = STASHED.sub("", QUOTED_ARGUMENT.sub("''", command))
+        if event.get("ok") and (found := self.SETTLES_CHANGES.search(own_words)):
             self.settled_at = order
             self.settled_by = found[1]
 
@@ -9167,7 +9174,8 @@ class CommandStep(Statement):
         lines = event.get("output", "").splitlines()
         if checks := checks_in(event):
             check = next((check for check in checks if check.passed is False), checks[-1])
-            return f"{words} {check.verdict()}{telling_line(lines, check.passed is False)}"
+            outcome = f" {check.verdict()}".replace(" ran,", ",")
+            return words + outcome + telling_line(lines, check.passed is False)
         if event.get("background"):
             return f"{words} was started in the background"
         if command_succeeded(event) is False:
@@ -9267,9 +9275,10 @@ class CurrentTask:
             elif (is_commented_on and self.is_a_look(event)) or self.was_retried(events, place):
                 continue
             elif event["kind"] == "call" and event in left_open:
-                self.add(
-                    Passage("- No result came for ", call_words(event), self.work), self.decisive
+                label = (
+                    "- No result is on record for " if is_commented_on else "- No result came for "
                 )
+                self.add(Passage(label, call_words(event), self.work), self.decisive)
             elif self.says_something(event):
                 self.add_step(event)
 
@@ -9306,7 +9315,9 @@ class CurrentTask:
         if event.get("form") == "plan" or event["kind"] == "written":
             self.add(passage, self.earlier_answers)
         elif event["kind"] == "reply" and size_of(passage.text) < PASSING_REMARK:
-            self.add(passage, self.routine)
+            before = self.passages[-1]
+            is_on_check = isinstance(before, CommandStep) and checks_in(before.event)
+            self.add(passage, self.findings if is_on_check else self.routine)
         else:
             self.add(passage, self.findings)
 
@@ -9316,7 +9327,7 @@ class CurrentTask:
             places = zip(event["paths"], event.get("where") or [""] * 200, strict=False)
             self.add_files(editor if event.get("ok", True) else "- Failed to edit ", dict(places))
         elif event["kind"] == "command" and (written := files_written_by(event["text"])):
-            self.add_files("- Wrote ", dict.fromkeys(written, ""))
+            self.add_files("- Wrote to ", dict.fromkeys(written, ""))
         elif event["kind"] == "command":
             self.add(CommandStep(event, self.work), self.routine)
         elif "started" in event:
@@ -9371,7 +9382,7 @@ def speaker_of(event: Event) -> str:
     SUMMARY_LABELS = {
         "plan": "The agent's plan",
         "away": "The agent's recap",
-        "compact": "The agent's summary, when its context was compacted",
+        "compact": "The agent's summary, when its context was compacted (later steps override it)",
     }
     kind = event["kind"]
     if kind == "summary":
@@ -9419,10 +9430,10 @@ def last_edit_in(events: list[Event], changed: int) -> int:
     return last
 
 
-def telling_runs(events: list[Event], last_edit: int) -> list[list[Check]]:
+def telling_runs(latest: list[Check], last_edit: int) -> list[list[Check]]:
     """The newest check, those that no edit has outdated, and first of all those left failing."""
     runs: dict[tuple[int, bool | None], list[Check]] = {}
-    for check in reversed(last_checks(events)):
+    for check in reversed(latest):
         is_current = not runs or check.order >= last_edit or (check.order, True) in runs
         if is_current or check.passed is False:
             runs.setdefault((check.order, check.passed), []).insert(0, check)
@@ -9569,12 +9580,13 @@ class Account:
         return [heading, Quotation("The agent wrote:", plan, heading)]
 
     def files_read(self) -> list[Passage]:
-        """Those of this task, and then those of earlier ones that it has not edited."""
+        """Those since the last answer, and then earlier ones that were not edited."""
         if self.task.is_finished:
             return []
-        now = files_read(events_of(self.task.turns)[-self.EVENTS_FOR_FILES_READ :])
+        start = max((turn.number for turn in self.turns if turn.is_answered()), default=0)
+        now = files_read(events_of(self.turns[start:])[-self.EVENTS_FOR_FILES_READ :])
         known = {*now, *changed_files(events_of(self.turns))}
-        before = files_read(events_of(self.past)[-self.EVENTS_FOR_FILES_READ :])
+        before = files_read(events_of(self.turns[:start])[-self.EVENTS_FOR_FILES_READ :])
         groups = {
             "Files read for this, latest first: ": now,
             "Files read in earlier turns: ": [
@@ -9679,6 +9691,7 @@ class Account:
         requests = task.earlier_requests[::-1]
         findings = task.findings[::-1]
         routine = task.routine[::-1]
+        commands = [step for step in routine if isinstance(step, CommandStep)]
         longest = sorted(findings, key=lambda finding: -len(finding.text))[:2]
         for line in past[self.RECENT_TURNS :]:
             line.has_outcome = False  # what the user said may still bind
@@ -9698,7 +9711,7 @@ class Account:
             (findings, PARAGRAPH),
             (answers[:2] + requests, PARAGRAPH),
             (longest, 3 * PARAGRAPH),
-            (routine[: 2 * self.LAST_STEPS], FEW_LINES),
+            (commands[: 2 * self.LAST_STEPS], FEW_LINES),
             (past[: 4 * self.RECENT_TURNS], ONE_LINE),
         ]
 
@@ -9777,7 +9790,9 @@ class Account:
         """A failure stands until that check passes, but old ones don't crowd out the last pass."""
         events = events_of(turns)
         last_edit = last_edit_in(events, changed)
-        runs = telling_runs(events, last_edit)
+        latest = last_checks(events)
+        last_pass = max((check.order for check in latest if check.passed), default=-1)
+        runs = telling_runs(latest, last_edit)
         failing = sum(checks[0].passed is False for checks in runs)
         del runs[self.CHECKS_SHOWN - 1 : failing]
         lines: list[Passage] = []
@@ -9785,8 +9800,7 @@ class Account:
             turn = self.turn_of_event(turns, checks[0].order)
             notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
             notes += ["files were edited since"] if checks[0].order < last_edit else []
-            later = [own[0] for own in runs if own[0].order > checks[0].order]
-            if checks[0].passed is False and any(check.passed for check in later):
+            if checks[0].passed is False and checks[0].order < last_pass:
                 notes.append("it was not run again, though another check passed later")
             note = f" ({'; '.join(notes)})" if notes else ""
             lines.append(Statement("- Last run of ", self.checks_words(checks) + note, under))
@@ -14967,7 +14981,8 @@ class Undoing:
                 is_as_left = written == (digest(now.decode("utf-8", "replace")) if now else "")
                 is_kept = copy.exists() or number in entry.get("made", ())
                 if now != old and not (is_as_left and is_kept):
-                    self.refuse(path, f"; its old text is in {ARCHIVE}/{entry['report']['id']}")
+                    where = f"; its old text is in {ARCHIVE}/{entry['report']['id']}"
+                    self.refuse(path, where if copy.exists() else "")
                 pages[project, file] = old
         return pages
 
@@ -20161,6 +20176,8 @@ def gemini_origin(path: Path, header: Json) -> Origin | None:
 class PastSession:
     """One that an agent keeps, by default as a transcript."""
 
+    folders: GoneFolders | None = None  # of all that were found with it
+
     def __init__(self, path: Path) -> None:
         self.path = Path(native_path(str(path)))
         self.name = str(self.path)
@@ -20284,6 +20301,33 @@ def opencode_call(part: Json, tools: ToolCalls) -> list[Event]:
     return tools.results(call, ok, first_text(state, "output", "error"), state.get("metadata"))
 
 
+class GoneFolders:
+    """Only Codex records a remote. Once a folder is gone, that places its other sessions too."""
+
+    def __init__(self, sources: list[PastSession]) -> None:
+        self.sources = sources
+
+    @functools.cached_property
+    def remotes(self) -> dict[str, str]:
+        """Each folder's latest, if it bears that repository's name, and so was hardly reused."""
+        remotes = {}
+        rollouts = (source for source in self.sources if "rollout-" in source.name)
+        for source in sorted(rollouts, key=lambda source: (source.changed, source.name)):
+            with contextlib.suppress(OSError, DamagedTranscript):
+                if (origin := source.origin()) and self.is_named_after_remote(origin):
+                    remotes[origin.cwd] = origin.remote
+        return remotes
+
+    def remote_for(self, origin: Origin) -> str:
+        is_another = origin.remote and not self.is_named_after_remote(origin)
+        return "" if is_another else self.remotes.get(origin.cwd, "")
+
+    @staticmethod
+    def is_named_after_remote(origin: Origin) -> bool:
+        name = remote_as_spelt(origin.remote).rpartition("/")[2]
+        return bool(name) and slashed(origin.cwd).lower().endswith(f"/{name}")
+
+
 @contextlib.contextmanager
 def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
     found = []
@@ -20300,6 +20344,9 @@ def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
                 raise AiMemoryError(
                     f"cannot read {file}: {error}; import the others with --agent"
                 ) from error
+        folders = GoneFolders(found)
+        for source in found:
+            source.folders = folders
         yield found
 
 
@@ -20356,11 +20403,15 @@ def import_one(store: Store, source: PastSession, dry_run: bool, is_history: boo
     if origin.is_subagent:
         return "skipped (a subagent's, whose work is filed with its parent's)"
     project = Project(store, origin.cwd)
-    if origin.remote and not project.repository and not os.path.isdir(origin.cwd):
+    reason = ""
+    if not project.repository and not os.path.isdir(origin.cwd):
         project.take_remote(origin.remote)
+        if remote := source.folders and source.folders.remote_for(origin):
+            reason = reason_to_skip(store, origin, project, source)  # under its other id too
+            project.take_remote(remote)
     if is_anothers_id(store, origin, project, source):
         origin.session_id += f" in {project.id}"
-    if reason := reason_to_skip(store, origin, project, source):
+    if reason := reason or reason_to_skip(store, origin, project, source):
         return f"skipped ({reason})"
     name = session_name(AGENTS[origin.agent], origin.session_id)
     state = as_dict(parse_object(read_file(state_path(store, name))))
@@ -28159,7 +28210,7 @@ RUST_COMMANDS = {
     name: advice
     for names, advice in {
         "finalize-session": "use `session end`; a handoff never waits for it",
-        "curator auto-improve": "use `consolidate`",
+        "curator auto-improve": "use `reflect`, or `consolidate` to merge equal memories",
         "auto-improve-report pending-writes": "`consolidate --dry-run` shows what would change",
         "embed": "use `maintain`",
         "bootstrap": "use `import sessions`, which reads the agents' own history",
