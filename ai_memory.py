@@ -8457,7 +8457,7 @@ TOTALS = Regex(r"\b\d+ (?:pass|fail|error|test|example|issue|problem)")
 FAILED_TEST = Regex(r"\s*+(?:--- FAIL: |FAILED \S|FAIL: |not ok |[✗✕×●] )")
 SAYS_NO_CAUSE = Regex(r"\ATraceback|\*\*\* |\AFAIL(?:ED)?\W*\Z")
 NONE_RAN = Regex(r"ok\. 0 passed|^running 0 tests")  # cargo ends on its doc-tests
-ASSIGNMENT = Regex(r"\w+=[^\s`(]*\Z")
+SETS_VARIABLE = Regex(r"\w+=[^\s`(]*\Z")
 SILENCING = Regex(r" \d?>(?:&\d| ?/dev/null)")
 REDIRECTION = Regex(r" \d?>>?&? ?\S+")
 # What runs between these tells of the code without the session's changes.
@@ -8470,7 +8470,7 @@ SEARCH = Regex(
 
 def working_parts(command: str) -> list[str]:
     parts = command_parts(command)
-    return [part for part in parts if not (VIEWER.match(part) or ASSIGNMENT.match(part))]
+    return [part for part in parts if not (VIEWER.match(part) or SETS_VARIABLE.match(part))]
 
 
 def find_check(part: str) -> Match[str] | None:
