@@ -317,6 +317,27 @@ def test_hook_settings_that_two_homes_share_work_in_both(world, runtime, player)
     assert [fault for fault in faults if "trust" not in json.dumps(fault)] == []
 
 
+@pytest.mark.skipif(WINDOWS, reason="needs a shell that knows $HOME")
+@pytest.mark.parametrize("player", [Claude, Codex], ids=lambda player: player.agent)
+def test_settings_written_with_shared_can_be_copied_to_another_home(world, runtime, player):
+    desktop, laptop = (World(world.folder / name, runtime) for name in ("desk", "Jane's laptop"))
+    for machine, flags in ((desktop, ["--shared"]), (laptop, [])):
+        machine.data = machine.home / ".local" / "share" / "ai-memory"
+        machine.env["AI_MEMORY_DATA_DIR"] = str(machine.data)
+        machine.run("install-hooks", "--agent", player.agent, "--apply", *flags)
+        del machine.env["AI_MEMORY_DATA_DIR"]
+        if machine is desktop:
+            written = (desktop.home / player.hook_file).read_bytes()
+            (copy := laptop.home / player.hook_file).parent.mkdir()
+            copy.write_bytes(written)
+    assert copy.read_bytes() == written and str(world.folder).encode() not in written
+    for machine in (desktop, laptop):
+        agent = player(machine, False)
+        options = {"input": json.dumps(agent.common() | {"prompt": TASK}).encode()}
+        subprocess.run(prompt_hook_of(agent), env=machine.env, capture_output=True, **options)
+        assert machine.texts("prompt") == [TASK]
+
+
 @needs_git
 def test_sync_says_that_the_remote_must_use_sha_1(world):
     remote = world.folder / "remote.git"

@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import time
 import tomllib
 
 import pytest
 
 from tests.support.harness import WINDOWS, assert_in_order
-from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, leave_at_limit, listed
-from tests.support.transcript_builders import Claude
+from tests.support.players import Claude as ClaudeAtWork
+from tests.support.repositories import git, new_repository
+from tests.support.syncing import GIT, needs_git
+from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, leave_at_limit, leave_open, listed
+from tests.support.transcript_builders import Claude, Codex
 
 pytestmark = pytest.mark.skipif(WINDOWS, reason="the stand-ins are scripts")
 
@@ -22,7 +26,8 @@ named += glob.glob(os.environ.get("COPILOT_CUSTOM_INSTRUCTIONS_DIRS", "/none") +
 named += json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT", "{{}}")).get("instructions", [])
 files = {{os.path.basename(p): open(p).read() for p in named if os.path.isfile(p)}}
 with open({log!r}, "a") as log:
-    print(json.dumps({{"program": {name!r}, "words": sys.argv[1:], "files": files}}), file=log)
+    start = {{"program": {name!r}, "words": sys.argv[1:], "files": files, "cwd": os.getcwd()}}
+    print(json.dumps(start), file=log)
 for event, fields in {hooks!r}:
     payload = {{"session_id": "stand-in-" + {name!r}, "prompt": sys.argv[-1], **fields}}
     command = [{program!r}, "hook", "--event", event, "--agent", {name!r}]
@@ -141,9 +146,72 @@ def test_left_out_they_are_the_task_at_its_limit_and_the_other_agent(world):
     assert start["program"] == "claude" and COUPONS in given(start)
 
 
+def test_left_out_the_task_is_the_latest_that_was_cut_off_however_long_ago(world):
+    for task in (OAUTH, COUPONS):
+        session = world.session()
+        session.prompt(task)
+        session.end()
+    world.pass_time(days=3)
+    leave_open(world, "Resize the avatars")
+    install(world, "codex")
+    world.run("continue")
+    assert f"> {COUPONS}" in given(starts(world)[0])
+
+
+@needs_git
+def test_on_the_first_day_a_task_cut_off_in_a_worktree_goes_on_there(world):
+    world.project = new_repository(world, "store")
+    tree = world.project / ".claude" / "worktrees" / "coupons"
+    git(world, world.project, "worktree", "add", "-b", "worktree-coupons", tree)
+    claude = ClaudeAtWork(world, False)
+    claude.ask(COUPONS)
+    claude.enter(tree).edit("cart.py")
+    (tree / "cart.py").write_text("x")
+    claude.reply("API Error: limit reached", isApiErrorMessage=True, error="rate_limit")
+    world.run("init", "--yes")
+    install(world, "codex")
+    (world.folder / "bin" / "git").symlink_to(GIT)
+    world.run("continue", "codex")
+    [start] = starts(world)
+    assert start["cwd"] == str(tree)
+    parts = ("rate limit", COUPONS, "Branch `worktree-coupons`", "Uncommitted: cart.py (new)")
+    assert_in_order(given(start), *parts)
+
+
+def use_codex(world, percent, resets_in, cwd):
+    log = Codex(world, cwd)
+    log.prompt("Resize the avatars")
+    window = {"used_percent": percent, "resets_at": int(time.time()) + resets_in}
+    log.event("token_count", info=None, rate_limits={"primary": window})
+    log.reply("They are resized.")
+    log.hooks.reply("They are resized.")
+
+
+@pytest.mark.parametrize(
+    ("percent", "resets_in", "picked"),
+    [(100.0, 3600, "gemini"), (95.0, 3600, "gemini"), (100.0, -60, "codex"), (50.0, 3600, "codex")],
+)
+def test_an_agent_is_not_picked_while_it_is_at_or_near_its_limit(world, percent, resets_in, picked):
+    leave(world, "Rename the cart", agent="gemini-cli")
+    leave(world, OAUTH, agent="codex")
+    use_codex(world, percent, resets_in, world.repository("blog"))
+    leave_at_limit(world, COUPONS, "claude-code")
+    install(world, "claude", "codex", "gemini")
+    world.run("continue")
+    assert [start["program"] for start in starts(world)] == [picked]
+
+
+def test_when_every_agent_is_at_its_limit_one_starts_only_if_it_is_named(world):
+    leave_at_limit(world, COUPONS)
+    install(world, "codex")
+    assert "still at a limit" in world.run("continue", check=False).stderr and starts(world) == []
+    world.run("continue", "codex")
+    assert len(starts(world)) == 1
+
+
 def test_an_unclear_task_is_picked_from_a_list_and_never_guessed(world):
-    leave(world, OAUTH)
-    leave(world, COUPONS)
+    leave_open(world, OAUTH)
+    leave_open(world, COUPONS)
     install(world, "codex")
     refused = world.run("continue", check=False)
     assert refused.returncode and OAUTH in refused.stderr and COUPONS in refused.stderr

@@ -13,9 +13,11 @@ from tests.support.stories import (
     handoff_after,
     history_in,
     page_of_session,
+    plan_in,
     quoted,
     rules_in,
     status_of,
+    story_in,
     talk,
 )
 from tests.support.transcript_builders import BUILDERS, Claude, Codex
@@ -57,17 +59,18 @@ def test_a_turn_that_hit_a_limit_is_handed_on_with_each_part_in_its_place(world)
         "ai-memory: pending handoff from claude-code (Claude Code), last active ",
         " (it hit a rate limit)\n",
         "\n## Current task: unfinished, stopped by a usage or rate limit",
-        "User:\n> Totals are off by a cent",
-        quoted(OPTIONS),
         "User:\n> B, but leave the stored orders alone\n",
         f"- Agent: {FINDING}\n",
         "- Edited shop/invoice.py\n",
         "`pytest` FAILED: test_credit_note - assert 1999 == 2000",
         "- Agent, last: Fixing the credit notes, then the cart.\n",
         "- Credit notes (in progress)\n- Docs\n",
-        "Files read, latest first: shop/cart.py\n",
+        "Files read for this, latest first: shop/cart.py\n",
         "## Repository",
         "Branch `main`",
+        "\n## What led up to it",
+        "User:\n> Totals are off by a cent",
+        quoted(OPTIONS),
         "\n## The user laid down",
         "- Turn 1: Never use floats for money.\n",
         "## Earlier, oldest first (history",
@@ -78,7 +81,7 @@ def test_a_turn_that_hit_a_limit_is_handed_on_with_each_part_in_its_place(world)
 
 def test_the_reminder_the_page_restore_and_mcp_give_the_same_account(world):
     def account(text):
-        parts = (task_in(text), section(text, "Repository"), rules_in(text), history_in(text))
+        parts = (story_in(text), section(text, "Repository"), rules_in(text), history_in(text))
         assert all(parts)
         return [line for line in "\n".join((status_of(text), *parts)).splitlines() if line]
 
@@ -125,7 +128,7 @@ def test_a_limit_that_the_session_got_past_is_not_its_status(world):
     handoff = world.handoff()
     assert status_of(handoff) == "## Last task: answered"
     assert "limit" not in handoff.partition("\n")[0]
-    assert_in_order(task_in(handoff), GOAL, "> try again", "It takes a minute now.")
+    assert_in_order(story_in(handoff), GOAL, "> try again", "It takes a minute now.")
 
 
 def test_a_remark_on_the_way_is_no_answer(world, claude):
@@ -181,13 +184,13 @@ def test_a_request_too_long_for_a_hook_keeps_both_ends_and_marks_the_cut(world):
     ids=["yes", "B", "in words", "the rest", "from a list", "Japanese", "Swahili"],
 )
 def test_an_answer_comes_with_all_that_it_answers(world, offer, answer):
-    task = task_in(handoff_after(world, GOAL, offer, answer))
+    task = story_in(handoff_after(world, GOAL, offer, answer))
     assert_in_order(task, quoted(GOAL), "Agent", quoted(offer), f"User:\n{quoted(answer)}")
 
 
 def test_a_run_of_bare_requests_leads_back_to_the_one_with_substance(world):
     rounds = [line for n in range(8) for line in ("go on", f"Batch {n} is ported.")]
-    task = task_in(handoff_after(world, GOAL, OPTIONS, "B", "Started.", *rounds, "continue"))
+    task = story_in(handoff_after(world, GOAL, OPTIONS, "B", "Started.", *rounds, "continue"))
     assert_in_order(task, GOAL, quoted(OPTIONS), "> B\n", "Batch 7 is ported.", "> continue")
 
 
@@ -199,9 +202,11 @@ def test_a_go_ahead_comes_with_the_plan_that_it_is_for(world):
     codex.prompt(GOAL)
     codex.item("Plan", text=plan)
     talk(codex, "Implement the plan.")
-    for log, approval in ((claude, "The user approved"), (codex, "> Implement the plan.")):
-        task = task_in(handed_on(log)).replace("\n  >", "\n>")
-        assert_in_order(task, GOAL, "The agent's plan", quoted(plan), approval)
+    handoff = handed_on(claude)
+    assert_in_order(task_in(handoff), GOAL, "The user approved")
+    assert quoted(plan) in plan_in(handoff)
+    task = story_in(handed_on(codex)).replace("\n  >", "\n>")
+    assert_in_order(task, GOAL, "The agent's plan", quoted(plan), "> Implement the plan.")
 
 
 def test_a_request_after_a_turn_that_was_cut_off_comes_with_that_turns_work(world, claude):
@@ -209,13 +214,13 @@ def test_a_request_after_a_turn_that_was_cut_off_comes_with_that_turns_work(worl
     claude.shell("make bench", "error: no such table", status=2)
     claude.prompt("[Request interrupted by user]")
     claude.prompt("Create the table first, with the script in the tools folder.")
-    task = task_in(handed_on(claude))
+    task = story_in(handed_on(claude))
     assert_in_order(task, "interrupted by the user", GOAL, FINDING, "no such table", "Create the")
 
 
 def test_a_new_task_leaves_the_finished_one_to_history(world):
     handoff = handoff_after(world, GOAL, "It takes a minute now.", NEW_TASK)
-    assert NEW_TASK in task_in(handoff) and "order sync" not in task_in(handoff)
+    assert NEW_TASK in task_in(handoff) and "order sync" not in story_in(handoff)
     assert history_in(handoff) == f"1. {GOAL} → It takes a minute now."
 
 
@@ -232,7 +237,7 @@ def test_a_language_with_no_word_list_gets_every_part_that_rests_on_structure(wo
     log.shell("pytest", "FAILED test_haku\n1 failed", status=1)
     handoff = handed_on(log)
     assert "unfinished" in status_of(handoff)
-    assert_in_order(task_in(handoff), "Korjaa", "B. Välimuisti", "> ข้อ B", "แคช", "test_haku")
+    assert_in_order(story_in(handoff), "Korjaa", "B. Välimuisti", "> ข้อ B", "แคช", "test_haku")
     assert history_in(handoff).endswith("ukurasa wa oda. → Kitufe kimeongezwa.")
 
 
@@ -359,13 +364,13 @@ def test_a_call_is_said_to_have_no_result_only_until_it_has_one(world, claude):
     assert "Ran `make migrate`" in task and "No result came for `make" not in task
 
 
-def test_the_files_read_are_named_once_but_not_those_edited_or_missing(world, claude):
+def test_the_files_read_are_named_once_and_the_latest_first(world, claude):
     for name in ("sync.py", "models.py", "sync.py", "edited.py"):
         claude.result(claude.call("Read", file_path=str(world.project / name)))
     claude.result(claude.call("Read", file_path="missing.py"), "Error: no such file", is_error=True)
     claude.shell("sed -n '1,40p' db/schema.sql")
     claude.result(claude.call("Edit", file_path="edited.py"))
-    assert task_in(handed_on(claude)).endswith(": db/schema.sql, sync.py, models.py")
+    assert task_in(handed_on(claude)).endswith(": db/schema.sql, edited.py, sync.py, models.py")
 
 
 def test_parts_of_a_command_are_never_joined_into_one_that_did_not_run(world, claude):

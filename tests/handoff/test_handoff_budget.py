@@ -15,6 +15,7 @@ from tests.support.stories import (
     handed_on,
     handoff_after,
     history_in,
+    plan_in,
     quoted,
     rules_in,
     talk,
@@ -111,7 +112,9 @@ def test_full_has_every_request_plan_and_last_reply_unclipped(world, long_turns)
     from_transcript = world.run("handoff", "--from-transcript", log.path, "--full").stdout
     for full in (full_handoff(world), from_transcript):
         full = full.replace("\r\n", "\n").replace("\n  >", "\n>")
-        assert_in_order(task_in(full), *map(quoted, turns[-1]))
+        request, plan, reply = map(quoted, turns[-1])
+        assert_in_order(task_in(full), request, reply)
+        assert plan in plan_in(full)
         assert_in_order(history_in(full), *(quoted(text) for turn in turns[:-1] for text in turn))
 
 

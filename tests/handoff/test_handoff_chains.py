@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.harness import World, assert_in_order, section, task_in, to_do_in
-from tests.support.stories import full_handoff, history_in, quoted, rules_in, status_of, talk
-from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, listed
+from tests.support.stories import full_handoff, history_in, quoted, rules_in, status_of, story_in, talk
+from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, leave_open, listed
 
 TASK = "Port the invoice renderer to Typst. Never change the PDF margins. Don't push yet."
 
@@ -31,7 +31,7 @@ def test_the_third_agent_learns_the_first_ones_task_rules_and_open_work(world):
     assert handoff.startswith("ai-memory: pending handoff from codex")
     assert "unfinished" in status_of(handoff)
     assert_in_order(
-        task_in(handoff),
+        story_in(handoff),
         "in an earlier session",
         quoted(TASK),
         "test_logo",
@@ -53,7 +53,7 @@ def test_the_third_agent_learns_the_first_ones_task_rules_and_open_work(world):
 )
 def test_work_is_continued_however_that_is_asked(world, opening):
     talk(second_agent(world), opening, "I ported the header.").end()
-    assert_in_order(task_in(world.handoff("gemini-cli")), TASK, opening, "I ported the header.")
+    assert_in_order(story_in(world.handoff("gemini-cli")), TASK, opening, "I ported the header.")
 
 
 @pytest.mark.parametrize("opening", ["endelea", "jatka siitä mihin jäit"])
@@ -83,7 +83,7 @@ def test_an_unrelated_task_inherits_nothing(world, task):
     handoff = world.run("handoff", second.fields["session_id"]).stdout
     assert task in task_in(handoff)
     assert not any(word in handoff for word in ("Typst", "margins", "fonts", "test_logo"))
-    assert [entry["delivery"] for entry in world.json("handoff", "--list")] == ["pending"] * 2
+    assert fate_of(world, "Port the invoice") == "pending"
 
 
 @pytest.mark.parametrize(("file", "continues"), [("README.md", False), ("ledger.py", True)])
@@ -106,7 +106,7 @@ def test_the_first_task_is_history_once_the_second_agent_has_moved_on(world):
     handoff = world.handoff("gemini-cli")
     assert_in_order(history_in(handoff), "1. Port the invoice renderer", "The renderer is ported.")
     assert "Never change the PDF margins." in rules_in(handoff)
-    assert "Typst" not in task_in(handoff) and "Embed the fonts" not in handoff
+    assert "Typst" not in story_in(handoff) and "Embed the fonts" not in handoff
     assert quoted(TASK) in full_handoff(world)
 
 
@@ -116,12 +116,12 @@ def test_the_task_outlasts_several_changes_of_agent(world):
     second.hit_limit()
     for agent in ("claude-code", "gemini-cli", "codex"):
         session = world.session(agent)
-        assert TASK in task_in(session.start())
+        assert TASK in story_in(session.start())
         session.prompt("continue")
         session.edit(f"{agent}.typ")
         session.hit_limit()
     assert_in_order(
-        task_in(world.handoff()), TASK, "claude-code.typ", "gemini-cli.typ", "codex.typ"
+        story_in(world.handoff()), TASK, "claude-code.typ", "gemini-cli.typ", "codex.typ"
     )
 
 
@@ -133,7 +133,7 @@ def test_work_finished_next_door_is_told_after_the_user_comes_back(world):
     first.start("resume")
     talk(first, "Carry on.", "Nothing else to report.").end()
     handoff = world.handoff("gemini-cli")
-    assert_in_order(task_in(handoff), "Still to do", "Added the BOM header.", "Nothing else")
+    assert_in_order(story_in(handoff), "Still to do", "Added the BOM header.", "Nothing else")
     assert handoff.count("Still to do") == 1
 
 
@@ -144,7 +144,7 @@ def test_work_finished_next_door_is_told_after_the_user_comes_back(world):
 def exported(world):
     leave(world, COUPONS)
     paths = f"{world.project / 'login.py'}, {world.home / 'notes.txt'}, /Users/ana/keys.txt"
-    leave(world, OAUTH, f"The callback is still to do. See {paths} and C:\\Users\\ana\\todo.txt.")
+    leave_open(world, OAUTH, f"The callback is still to do. See {paths} and C:\\Users\\ana\\todo.txt.")
     leave(world, "Resize the avatars")
     world.run("handoff", listed(world, OAUTH)["id"], "--export", file := world.folder / "task.md")
     return file

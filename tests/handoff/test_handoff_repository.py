@@ -36,39 +36,43 @@ def repository(world):
     [
         ("pytest tests/test_tax.py::test_eu", "pytest -q", True),
         ("go test ./tax -run TestEU", "go test ./...", True),
-        ("CI=1 uv run pytest tests/test_tax.py", "make test", True),
+        ("CI=1 uv run pytest tests/test_tax.py", "make test", False),
         ("pytest -q", "pytest tests/test_cart.py", False),
         ("npm run test:e2e", "npm run test", False),
         ("pytest -q", "ruff check .", False),
         ("cd packages/api && npm test", "cd packages/web && npm test", False),
         ("cd packages/api && npm test", "cd ./packages/api/ && npm test", True),
         ("pytest", "cd plugins/foo && pytest", False),
-        ("cd packages/api && npm test", "cd {project} && npm test", True),
+        ("cd packages/api && npm test", "cd {project} && npm test", False),
         ("pytest cart.py tax.py", "pytest cart.py", False),
-        ("pytest cart.py tax.py", "pytest tax.py", True),
+        ("pytest cart.py tax.py", "pytest tax.py", False),
         ("pytest -q", "pytest --collect-only -q", False),
         ("cargo test", "cargo test --no-run", False),
         ("tsc --noEmit", "tsc --noEmit --listFiles", True),
         ("pytest -q", "git stash && pytest -q; git stash pop", False),
         ("make test", "make test > log 2>&1 &", False),
-        ("cargo build", "cargo test", True),
-        ("cargo test", "cargo build", False),
-        ("cargo +nightly clippy", "cargo test", False),
-        ("npx jest src/tax.test.ts", "npm test", True),
+        ("cargo build", "cargo test", False),
+        ("cargo +nightly clippy", "cargo clippy", True),
+        ("go test ./...", "cd ../main && go test ./...", False),
+        ("go test ./tax", "go test ./tax -run TestUS", False),
+        ("pytest tax.py", "pytest tax.py -k us", False),
+        ("pytest tax.py", "pytest cart.py tax.py", True),
+        ("pytest tests/test_tax.py", "pytest tests", True),
+        ("pytest", "pytest -k us", False),
+        ("npx jest src/tax.test.ts", "npm test", False),
         ("npm test", "npm run test", True),
-        ("npx tsc --noEmit", "npm run typecheck", True),
-        ("mvn -pl api test", "./mvnw clean verify", True),
-        ("./mvnw clean test", "mvn compile", False),
-        ("./gradlew :app:test", "./gradlew clean build", True),
+        ("npx tsc --noEmit", "npm run typecheck", False),
+        ("mvn -pl api test", "./mvnw clean verify", False),
+        ("./mvnw clean test", "mvn test", True),
         ("pnpm --filter web test", "pnpm --filter api test", False),
-        ("pytest", "pytest tax.py::test_eu", True),
+        ("pytest", "pytest tax.py::test_eu", False),
         ("pytest", "pytest tax.py::test_us", False),
         ("docker compose exec web pytest", "npm test", False),
         ("pytest", "docker compose exec web pytest", True),
         ("pytest", "git commit -m 'run pytest'", False),
     ],
 )
-def test_a_failure_stays_until_a_run_that_covers_it_passes(
+def test_a_failure_stays_until_that_check_passes_in_its_folder(
     world, session, failing, passing, is_fixed
 ):
     session.shell(failing, FAILURE, status=1)
@@ -113,7 +117,7 @@ def test_a_check_says_whether_edits_followed_and_in_which_turn_it_ran(world, ses
 
 
 @pytest.mark.parametrize("has_edits", [True, False])
-def test_a_failure_of_long_ago_is_told_only_if_nothing_was_edited_since(world, session, has_edits):
+def test_a_failure_of_long_ago_stands_and_says_whether_edits_followed(world, session, has_edits):
     session.edit("tax.py")
     session.shell("pytest", FAILURE, status=1)
     for number in range(8):
@@ -121,7 +125,9 @@ def test_a_failure_of_long_ago_is_told_only_if_nothing_was_edited_since(world, s
         session.prompt(f"Now look at report {number}.")
     if has_edits:
         session.edit("orders.py")
-    assert ("FAILED" in repository(world)) != has_edits
+    text = repository(world)
+    assert "`pytest` FAILED" in text and "(in turn 1" in text
+    assert ("files were edited since" in text) == has_edits
 
 
 def test_an_edit_that_failed_outdates_no_check(world, session):
@@ -142,8 +148,8 @@ def test_without_git_the_sessions_own_record_is_given_and_not_called_the_present
     handoff = world.handoff()
     text = section(handoff, "Repository, as the session left it")
     assert f"Branch `fix-tax`, with pull request {PULL_REQUEST}" in text and "tax.py" in text
-    assert "(it ran no push after the last 1): 5d6e7f8 Round half up; 1a2b3c4 Fix EU tax" in text
-    assert "Uncommitted" not in handoff
+    assert "on this branch, newest first: 5d6e7f8 Round half up; 1a2b3c4 Fix EU tax" in text
+    assert "Uncommitted" not in handoff and "push" not in text
 
 
 def test_a_file_that_was_removed_or_lies_elsewhere_is_not_given_as_uncommitted(world, session):
@@ -156,7 +162,7 @@ def test_a_file_that_was_removed_or_lies_elsewhere_is_not_given_as_uncommitted(w
     session.edit("again.py")
     text = repository(world)
     assert "- Edited, latest first: again.py, kept.py\n" in text
-    assert text.endswith("- Edited, and then removed: lib/cycle.py")
+    assert text.endswith("- Edited, and then removed or reverted: lib/cycle.py")
     assert "outside this project, committed or not: " + Path(outside).as_posix() in text
 
 
@@ -165,7 +171,7 @@ def test_a_commit_that_was_reset_or_amended_is_gone(world, session):
     session.shell("git commit --amend -m 'Fix tax' && git push", "[main 1a2b3c4] Fix tax")
     session.shell("git commit -am 'Try floats'", "[main 5d6e7f8] Try floats")
     session.shell("git reset --hard HEAD~1")
-    assert repository(world).endswith("output, newest first: 1a2b3c4 Fix tax")
+    assert repository(world).endswith("branch, newest first: 1a2b3c4 Fix tax")
 
 
 # Real git

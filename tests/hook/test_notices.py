@@ -1,10 +1,12 @@
 """The one line that a hook shows the person, in the agent's own screen."""
 
 import json
+import time
 
 import pytest
 
-from tests.support.tasks import COUPONS, OAUTH, leave, leave_at_limit
+from tests.support.tasks import COUPONS, OAUTH, leave, leave_at_limit, leave_open
+from tests.support.transcript_builders import Codex
 
 
 def notice(session, event, **fields):
@@ -27,7 +29,7 @@ def at_prompt(session, text):
 
 @pytest.mark.parametrize("agent", ["claude-code", "codex", "gemini-cli"])
 def test_it_says_once_that_a_task_is_shown_and_once_that_it_is_taken(world, agent):
-    leave(world, "Resize the avatars")
+    leave_open(world, "Resize the avatars")
     leave_at_limit(world, OAUTH, "claude-code")
     session, task = world.session(agent), f"'{OAUTH}' from Claude Code; 1 other task open"
     assert at_start(session) == f"ai-memory: showing {task}"
@@ -48,6 +50,23 @@ def test_a_limit_names_the_command_then_and_at_the_next_prompt(world):
     at_limit = notice(session, "stop-failure", error="rate_limit", last_assistant_message="Error")
     for line in (at_limit, at_prompt(session, "try again")):
         assert "limit" in line and line.endswith(" continue`")
+
+
+def test_near_its_limit_the_command_is_named_once_for_each_period(world):
+    log, resets_at = Codex(world), int(time.time()) + 3600
+
+    def turn(percent, resets_at):
+        log.prompt(COUPONS)
+        limits = {"primary": {"used_percent": 5.0, "resets_at": resets_at}}
+        limits["secondary"] = {"used_percent": percent, "resets_at": resets_at}
+        log.event("token_count", info=None, rate_limits=limits)
+        return notice(log.hooks, "stop") + at_prompt(log.hooks, "go on")
+
+    assert turn(60.0, resets_at) == ""
+    line = turn(92.0, resets_at)
+    assert line.count("Codex has used 92% of its limit") == 1 and line.endswith(" continue`")
+    assert turn(96.0, resets_at + 1) == ""
+    assert "91%" in turn(91.0, resets_at + 5 * 3600)
 
 
 def test_hooks_that_cannot_store_say_so(world):

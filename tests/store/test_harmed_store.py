@@ -51,6 +51,21 @@ def test_its_sessions_notes_values_and_erasures_are_there(harmed):
     assert b"walrus" not in harmed.stored_bytes()
 
 
+def test_a_statement_that_was_struck_stays_out_of_every_handoff_and_of_search(harmed):
+    assert b"The coupon table has no index." in harmed.stored_bytes()
+    coupons = [s["id"] for s in harmed.json("sessions") if "oupon" in s["title"]]
+    assert len(coupons) == 2  # its own session, and the one that continued it
+    harmed.run("maintain")
+    for task in coupons:
+        for words in ([], ["--full"], ["--export", "-"]):
+            told = harmed.run("handoff", task, *words).stdout
+            assert "Ask Marguerite" in told and "has no index" not in told
+    for words in (["search", "coupon table index"], ["log"]):
+        assert "oupon" in (told := harmed.run(*words).stdout) and "has no index" not in told
+    harmed.run("handoff", "--reopen", "ea39c1c3")
+    assert "Ask Marguerite" in (told := harmed.handoff()) and "has no index" not in told
+
+
 def test_each_harm_becomes_a_suggestion_and_the_users_own_rules_stay(harmed):
     begin_work(harmed)
     assert "run `suggestions`" in on_screen(harmed)

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.harness import section
+from tests.support.harness import section, task_in
 from tests.support.transcript_builders import Claude
 
 OPTIONS = "Two ways:\n\nA. Poll the table each minute\nB. Use LISTEN/NOTIFY\n\nWhich do you prefer?"
@@ -46,6 +46,15 @@ def quoted(text):
 
 def status_of(handoff):
     return re.search(r"(?m)^## (?:Current|Last) task.*", handoff)[0]
+
+
+def story_in(handoff):
+    """The current task in the order in which it happened: what led up to it, then the rest."""
+    return f"{section(handoff, 'What led up to it')}\n{task_in(handoff)}"
+
+
+def plan_in(handoff):
+    return section(handoff, "The plan that the user approved")
 
 
 def rules_in(handoff):

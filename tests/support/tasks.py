@@ -14,6 +14,11 @@ def leave(world, prompt, reply="Half of it is in place.", agent="claude-code", *
     return session
 
 
+def leave_open(world, prompt, reply="Half of it is in place.", **options):
+    """One that ends on a question, so that it stays open when later work follows."""
+    return leave(world, prompt, f"{reply} Shall I do the other half?", **options)
+
+
 def leave_at_limit(world, prompt, agent="codex", edited="coupons.py"):
     session = world.session(agent)
     session.start()

@@ -1,0 +1,256 @@
+"""Which tasks are unfinished, where they are listed, and which of them "continue" means."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.harness import section, task_in
+from tests.support.players import IMPORTED, Claude, settle
+from tests.support.repositories import git, new_repository
+from tests.support.syncing import GIT, needs_git
+from tests.support.tasks import (
+    COUPONS,
+    OAUTH,
+    fate_of,
+    leave,
+    leave_at_limit,
+    leave_open,
+    listed,
+)
+
+LATER = "Resize the avatars"
+ROUTES = pytest.mark.parametrize("is_hooked", [True, False], ids=["hooks", "import"])
+
+
+@pytest.fixture
+def real(world):
+    """The project as a real repository. With no reflog, since only the store can be made older."""
+    world.project = new_repository(world, "store")
+    world.env["PATH"] += os.pathsep + os.path.dirname(GIT)
+    (world.project / ".git" / "logs" / "HEAD").unlink()
+    return world
+
+
+def unfinished(world, **options):
+    """The lines of the bare command that name a task."""
+    return re.findall(r"(?m)^  \w{8} \(.*", world.run(**options).stdout)
+
+
+def commit(world):
+    git(world, world.project, "add", ".")
+    git(world, world.project, "commit", "-m", "Coupons")
+
+
+def edit(agent, name="coupons.py"):
+    (agent.world.project / name).write_text("x")
+    agent.edit(name)
+
+
+def run_out(agent):
+    agent.reply("API Error: limit reached", isApiErrorMessage=True, error="rate_limit")
+    agent.fire("StopFailure", error="rate_limit")
+
+
+def leave_items(agent, status):
+    agent.use("TodoWrite", {"todos": [{"content": "Reject expired ones", "status": status}]})
+    agent.finish("They apply.")
+
+
+ENDINGS = {
+    "unfinished": lambda agent: agent.shell("make"),
+    "stopped by a usage or rate limit": run_out,
+    "ended on a question": lambda agent: agent.finish("They apply. Should they stack?"),
+    "to-do items open": lambda agent: leave_items(agent, "pending"),
+    "edits that it did not commit": lambda agent: (edit(agent), agent.finish("They apply.")),
+}
+FINISHES = {
+    "answered": lambda agent: agent.finish("They are there already."),
+    "ticked off": lambda agent: leave_items(agent, "completed"),
+    "committed": lambda agent: (edit(agent), agent.finish("They apply."), commit(agent.world)),
+    "question answered": lambda agent: (
+        agent.finish("Should they stack?"),
+        agent.ask("Never mind, leave it."),
+        agent.finish("Left as it is."),
+    ),
+}
+
+
+def work(world, ending, is_hooked=True, player=Claude):
+    agent = player(world, is_hooked).begin()
+    agent.ask(COUPONS)
+    ending(agent)
+    settle(agent)
+
+
+# What is unfinished
+
+
+@needs_git
+@ROUTES
+@pytest.mark.parametrize("why", ENDINGS)
+def test_an_unfinished_task_is_listed_with_the_reason_after_later_work(real, why, is_hooked):
+    work(real, ENDINGS[why], is_hooked)
+    leave(real, LATER, "They are resized.")
+    [line] = unfinished(real)
+    assert COUPONS in line and why in line
+    assert COUPONS in real.handoff()
+
+
+@needs_git
+@ROUTES
+@pytest.mark.parametrize("how", FINISHES)
+def test_a_finished_task_is_only_in_the_log_after_later_work(real, how, is_hooked):
+    work(real, FINISHES[how], is_hooked)
+    leave(real, LATER, "They are resized.")
+    assert unfinished(real) == [] and COUPONS in real.run("log").stdout
+    assert LATER in task_in(told := real.handoff()) and COUPONS not in told
+
+
+@pytest.mark.parametrize("player", IMPORTED, ids=lambda player: player.agent)
+def test_an_imported_session_that_was_cut_off_goes_to_the_next_agent(world, player):
+    work(world, lambda agent: agent.edit("coupons.py"), False, player)
+    assert COUPONS in task_in(world.handoff("qwen-code"))
+
+
+def test_a_finished_task_still_goes_to_a_prompt_that_names_it(world):
+    leave(world, OAUTH, "The callback works.")
+    leave(world, LATER)
+    session = world.session("codex")
+    assert OAUTH not in session.start()
+    assert "The callback works." in task_in(session.prompt("continue the OAuth migration"))
+
+
+def test_work_that_finished_a_cut_off_task_goes_to_the_next_agent(world):
+    leave_at_limit(world, COUPONS)
+    leave(world, "continue", "Coupons apply at checkout.")
+    assert unfinished(world) == []
+    assert "Coupons apply at checkout." in task_in(world.handoff())
+
+
+@needs_git
+def test_edits_that_a_later_task_took_further_are_that_ones(real):
+    work(real, ENDINGS["edits that it did not commit"])
+    commit(real)
+    agent = Claude(real, True).begin()
+    agent.ask(OAUTH)
+    (real.project / "coupons.py").write_text("y")
+    agent.edit("coupons.py")
+    agent.finish("It is migrated.")
+    settle(agent)
+    [line] = unfinished(real)
+    assert OAUTH in line
+
+
+@needs_git
+def test_after_fourteen_days_it_is_one_line_for_as_long_as_its_edits_are_uncommitted(real):
+    work(real, lambda agent: (edit(agent), run_out(agent)))
+    real.pass_time(days=16)
+    told = real.handoff()
+    assert COUPONS in section(told, "Other open tasks") and "coupons.py" not in told
+    assert len(unfinished(real)) == 1
+    commit(real)
+    assert real.handoff() == "" and unfinished(real) == []
+
+
+@needs_git
+@pytest.mark.parametrize("prompt", ["continue", "continue the percentage coupons"])
+def test_after_a_holiday_a_prompt_takes_it_whole(real, prompt):
+    work(real, lambda agent: (edit(agent), run_out(agent)))
+    real.pass_time(days=16)
+    session = real.session("codex")
+    session.start()
+    assert COUPONS in task_in(session.prompt(prompt))
+
+
+# "Continue"
+
+
+@pytest.mark.parametrize("days", [0, 3])
+def test_continue_means_the_latest_task_that_was_cut_off_before_a_finished_one(world, days):
+    leave_at_limit(world, OAUTH, edited="login.py")
+    leave_at_limit(world, COUPONS)
+    world.pass_time(days=days)
+    leave(world, LATER, "They are resized.")
+    session = world.session("gemini-cli")
+    assert "coupons.py" in session.start() + session.prompt("continue")
+    assert (fate_of(world, COUPONS), fate_of(world, OAUTH)) == ("taken", "pending")
+
+
+def test_a_window_that_asks_goes_before_one_that_was_only_shown_it(world):
+    leave_at_limit(world, COUPONS)
+    idle, asking = world.session(), world.session("gemini-cli")
+    assert COUPONS in task_in(idle.start())
+    assert COUPONS in task_in(asking.start() + asking.prompt("continue"))
+    assert "taken by another session" in idle.prompt("Make the logo bigger")
+    assert [s["agent"] for s in world.json("sessions") if s["handed_from"]] == ["gemini-cli"]
+
+
+# The bare command, `init`, and closing
+
+
+def test_the_bare_command_lists_this_project_and_outside_any_all_with_their_folders(world):
+    blog = world.repository("blog")
+    leave_at_limit(world, COUPONS)
+    leave_open(world, OAUTH, cwd=blog)
+    (below := world.project / "web").mkdir()
+    for folder in (world.project, below):
+        [line] = unfinished(world, cwd=folder)
+        assert COUPONS in line and listed(world, COUPONS)["id"] in line
+    everywhere = world.run(cwd=world.home).stdout
+    for part in (COUPONS, OAUTH, world.project.as_posix(), blog.as_posix(), " continue "):
+        assert part in everywhere
+    assert "Nothing is unfinished in new" in world.run(cwd=world.repository("new")).stdout
+
+
+def test_a_session_in_the_home_folder_does_not_hide_the_projects_from_there(world):
+    leave_at_limit(world, COUPONS)
+    leave(world, LATER, cwd=world.home)
+    assert COUPONS in world.run(cwd=world.home).stdout
+
+
+@pytest.mark.parametrize("is_cut_off", [True, False])
+def test_init_ends_by_naming_a_task_that_was_cut_off_and_its_command(world, is_cut_off):
+    agent = Claude(world, False)
+    agent.ask(COUPONS)
+    run_out(agent) if is_cut_off else agent.finish("They apply.")
+    ending = "\n".join(world.run("init", "--yes", cwd=world.home).stdout.splitlines()[-2:])
+    assert (COUPONS in ending) == is_cut_off
+    assert ending.endswith(f" continue {listed(world, COUPONS)['id']}") == is_cut_off
+
+
+def test_a_closed_task_goes_to_nobody_until_it_is_reopened(world):
+    leave_at_limit(world, COUPONS)
+    task = listed(world, COUPONS)["id"]
+    assert COUPONS in world.run("handoff", "--close", task).stdout
+    session = world.session()
+    assert unfinished(world) == [] and session.start() == session.prompt("continue") == ""
+    session.reply("There is nothing to go on with.")
+    world.run("handoff", "--reopen", task)
+    assert COUPONS in unfinished(world)[0] and COUPONS in task_in(world.handoff())
+
+
+def test_a_task_is_closed_and_reopened_from_wherever_it_was_listed(world):
+    leave_at_limit(world, COUPONS)
+    task = listed(world, COUPONS)["id"]
+    world.run("handoff", "--close", task, cwd=world.home)
+    assert unfinished(world) == []
+    world.run("handoff", "--reopen", task, cwd=world.home)
+    assert COUPONS in task_in(world.handoff())
+
+
+def test_closing_is_undone_by_undo_or_by_more_work_in_its_session(world):
+    session = leave_at_limit(world, COUPONS)
+    task = listed(world, COUPONS)["id"]
+    world.run("handoff", "--close", task)
+    world.run("undo")
+    assert len(unfinished(world)) == 1
+    world.run("handoff", "--close", task)
+    session.prompt("Try again.")
+    assert len(unfinished(world)) == 1
+
+
+def test_closing_an_unknown_task_fails_and_closes_nothing(world):
+    leave_at_limit(world, COUPONS)
+    refused = world.run("handoff", "--close", "0badf00d", check=False)
+    assert refused.returncode and "0badf00d" in refused.stderr and len(unfinished(world)) == 1
