@@ -270,9 +270,9 @@ def test_cursors_prompt_is_given_the_task_if_it_overtakes_the_start(world):
 
 @pytest.mark.parametrize("name", ["settings.json", "settings.local.json"])
 def test_the_bridge_uses_the_memory_folder_that_the_project_names(world, name):
-    folder = world.home / "notes"
+    folder = world.home / ".claude" / "notes"
     append_line(world.home / ".claude" / "settings.json", {"autoMemoryDirectory": "~/other"})
-    append_line(world.project / ".claude" / name, {"autoMemoryDirectory": "~/notes"})
+    append_line(world.project / ".claude" / name, {"autoMemoryDirectory": "~/.claude/notes"})
     folder.mkdir()
     (folder / "MEMORY.md").write_text("- Builds need Java 21\n")
     world.run("bridge", "import")
@@ -280,6 +280,14 @@ def test_the_bridge_uses_the_memory_folder_that_the_project_names(world, name):
     world.run("remember", "Totals are in cents")
     world.run("bridge", "sync", "--apply")
     assert "Totals are in cents" in (folder / "MEMORY.md").read_text("utf-8")
+
+
+def test_a_project_cannot_send_the_bridge_to_any_other_folder_of_the_users(world):
+    append_line(world.project / ".claude" / "settings.json", {"autoMemoryDirectory": "~/notes"})
+    append_line(world.home / "notes" / "MEMORY.md", "Builds need Java 21")
+    refused = world.run("bridge", "import", check=False)
+    assert refused.returncode and "autoMemoryDirectory" in refused.stderr
+    assert world.json("memories") == []
 
 
 def prompt_hook_of(player):

@@ -6,7 +6,14 @@ import uuid
 import pytest
 
 from tests.support.harness import assert_in_order, section, task_in
-from tests.support.stories import full_handoff, handed_on, page_of_session, rules_learned, talk
+from tests.support.stories import (
+    full_handoff,
+    handed_on,
+    page_of_session,
+    rules_learned,
+    story_in,
+    talk,
+)
 from tests.support.transcript_builders import Claude, Codex, Gemini
 
 KEPT_RULE = "Never use floats for money."
@@ -184,4 +191,4 @@ def test_a_fork_of_codexs_is_no_rewind_and_knows_its_parents_task(world):
     parent.read()
     base = {"thread_id": parent.id, "end_ordinal_exclusive": parent.ordinal}
     fork = Codex(world, history_base=base, forked_from_id=parent.id)
-    assert_in_order(task_in(handed_on(talk(fork, "yes"))), FIRST, "refunds too?", "> yes")
+    assert_in_order(story_in(handed_on(talk(fork, "yes"))), FIRST, "refunds too?", "> yes")

@@ -12,6 +12,7 @@ import portalocker
 import pytest
 
 from tests.support.harness import RECORDINGS, assert_in_order, section, snapshot, task_in, to_do_in
+from tests.support.stories import story_in
 from tests.support.transcript_builders import BUILDERS, Claude, Codex, Gemini
 
 AGENT_OF = {"claude-code": "claude-code", "codex": "codex", "gemini": "gemini-cli"}
@@ -409,7 +410,7 @@ def test_a_short_answer_is_kept_with_the_question_before_it(world, builder):
     log.reply("Shall I switch the totals to Decimal?")
     log.prompt("yes")
     log.read()
-    assert_in_order(task_in(world.handoff()), GOAL, "switch the totals to Decimal?", "> yes")
+    assert_in_order(story_in(world.handoff()), GOAL, "switch the totals to Decimal?", "> yes")
 
 
 def test_a_log_may_end_on_a_call_without_a_result(world, claude):
@@ -651,11 +652,13 @@ def history(world):
     return logs
 
 
-def test_import_brings_in_every_agents_history_and_makes_none_pending(world, history):
+def test_import_brings_in_every_agents_history_and_opens_no_finished_task(world, history):
     assert world.json("import", "sessions")["transcripts"] == {"imported": 3}
     listed = {(entry["agent"], entry["title"]) for entry in world.json("handoff", "--list")}
     assert listed == {(log.agent, f"Port the {log.agent} widget.") for log in history}
-    assert world.handoff() == ""
+    assert "Nothing is unfinished" in world.run().stdout
+    note = world.handoff()
+    assert [log.agent in note for log in history] == [False, False, True]
 
 
 def test_a_dry_run_counts_and_stores_nothing(world, history):
@@ -672,7 +675,7 @@ def test_importing_again_adds_only_what_is_new(world, history):
     history[0].prompt(RULE)
     world.run("import", "sessions")
     assert len(world.events("prompt")) == 4 and len(world.events("command")) == 3
-    assert world.handoff() == ""
+    assert RULE in task_in(world.handoff())
 
 
 def test_import_neither_doubles_nor_consumes_a_session_that_hooks_recorded(world, claude):

@@ -3,7 +3,15 @@
 import pytest
 
 from tests.support.harness import World, assert_in_order, section, task_in, to_do_in
-from tests.support.stories import full_handoff, history_in, quoted, rules_in, status_of, story_in, talk
+from tests.support.stories import (
+    full_handoff,
+    history_in,
+    quoted,
+    rules_in,
+    status_of,
+    story_in,
+    talk,
+)
 from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, leave_open, listed
 
 TASK = "Port the invoice renderer to Typst. Never change the PDF margins. Don't push yet."
@@ -64,7 +72,7 @@ def test_in_any_language_work_is_continued_by_editing_its_files(world, opening):
     second.reply("I ported the header.")
     second.end()
     handoff = world.handoff("gemini-cli")
-    assert_in_order(handoff, "Port the invoice renderer", "I ported the header.")
+    assert_in_order(story_in(handoff), "Port the invoice renderer", "I ported the header.")
     assert "Never change the PDF margins." in rules_in(handoff)
     assert not section(handoff, "Other open tasks")
 
@@ -144,7 +152,9 @@ def test_work_finished_next_door_is_told_after_the_user_comes_back(world):
 def exported(world):
     leave(world, COUPONS)
     paths = f"{world.project / 'login.py'}, {world.home / 'notes.txt'}, /Users/ana/keys.txt"
-    leave_open(world, OAUTH, f"The callback is still to do. See {paths} and C:\\Users\\ana\\todo.txt.")
+    leave_open(
+        world, OAUTH, f"The callback is still to do. See {paths} and C:\\Users\\ana\\todo.txt."
+    )
     leave(world, "Resize the avatars")
     world.run("handoff", listed(world, OAUTH)["id"], "--export", file := world.folder / "task.md")
     return file

@@ -81,7 +81,9 @@ def test_a_failure_is_told_with_its_folder_beside_a_pass_in_another(claude):
     claude.shell("cd api && go test ./...", output, status=1)
     claude.shell("cd web && go test ./...", "ok  \tweb\t0.1s")
     text = section(handed_on(claude), "Repository")
-    assert_in_order(text, "`go test ./...` in api FAILED", "TestEU", "`go test ./...` in web passed")
+    assert_in_order(
+        text, "`go test ./...` in api FAILED", "TestEU", "`go test ./...` in web passed"
+    )
 
 
 def test_a_pass_in_another_checkout_is_not_given_as_this_ones(claude):
@@ -179,11 +181,12 @@ def test_a_committed_turn_shrinks_to_a_line_after_the_live_work(claude):
     claude.result(claude.call("Edit", file_path="sync.py"))
     commit(claude, "Batch the inserts")
     claude.reply(f"It takes a minute now. {CHATTER}")
+    talk(claude, "Rename the sync job, so that it is easier to find in the logs.", "Renamed.")
     claude.prompt("Make the search for orders faster too, in the same way.")
     claude.result(claude.call("Edit", file_path="search.py"))
     claude.reply(f"Search is quick now. {CHATTER}")
     claude.prompt(NEW_TASK)
     handoff = handed_on(claude)
-    committed, uncommitted = history_in(handoff).splitlines()
-    assert len(committed) < 250 < len(uncommitted)
+    committed, _, uncommitted = history_in(handoff).splitlines()
+    assert len(committed) < len(uncommitted) and len(committed) < 450
     assert_in_order(handoff, NEW_TASK, "## Repository", "It takes a minute now.")

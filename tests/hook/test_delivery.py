@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.harness import World, section, task_in
+from tests.support.stories import story_in
+from tests.support.tasks import fate_of
 from tests.support.transcript_builders import Claude, Codex
 
 GOAL = "Fix the rounding of the cart total."
@@ -27,12 +29,17 @@ SCRIPTED = {"CLAUDE_CODE_ENTRYPOINT": "sdk-cli"}
 RUNNING = {"CLAUDE_PID": str(os.getpid())}
 
 
-def worked(world, prompt=GOAL, agent="claude-code", **options):
+def worked(world, prompt=GOAL, agent="claude-code", reply="That part is in place.", **options):
     """A session that has had one turn, and is still open."""
     session = world.session(agent, **options)
     session.prompt(prompt)
-    session.reply("That part is in place.")
+    session.reply(reply)
     return session
+
+
+def asked(world, **options):
+    """One whose task is unfinished."""
+    return worked(world, reply="That part is in place. Shall I round the tax too?", **options)
 
 
 def took_over(world, prompt=GO_ON, **options):
@@ -59,7 +66,8 @@ def deliveries(world):
 
 
 def states(world, **options):
-    return {entry["title"]: entry["state"] for entry in world.json("handoff", "--list", **options)}
+    """Oldest first. A session that goes on with a task takes its title."""
+    return [entry["state"] for entry in world.json("handoff", "--list", **options)][::-1]
 
 
 @pytest.fixture
@@ -88,7 +96,7 @@ def test_the_newest_session_is_the_one_that_worked_last(world):
     second = worked(world, OTHER)
     first.prompt(RULE)
     second.end()
-    assert GOAL in task_in(world.handoff())
+    assert GOAL in story_in(world.handoff())
 
 
 def test_an_old_session_in_a_sub_folder_does_not_beat_a_fresh_one(world):
@@ -98,7 +106,7 @@ def test_an_old_session_in_a_sub_folder_does_not_beat_a_fresh_one(world):
     assert GOAL in task_in(world.handoff(cwd=world.project / "web"))
 
 
-@pytest.mark.parametrize("prompt", ["", "/clear", "<task-notification>done</task-notification>"])
+@pytest.mark.parametrize("prompt", [" ", "/clear", "<task-notification>done</task-notification>"])
 def test_a_session_without_a_real_prompt_is_not_handed_over(world, prompt):
     worked(world, prompt).end()
     assert world.handoff() == ""
@@ -112,11 +120,10 @@ def test_looking_at_a_handoff_does_not_consume_it(world):
 def test_the_user_can_make_a_delivered_session_pending_again(world):
     worked(world).end()
     took_over(world).end()
-    [chosen] = [entry for entry in world.json("handoff", "--list") if entry["title"] == GOAL]
-    world.run("handoff", "--use", chosen["id"])
+    world.run("handoff", "--use", world.json("handoff", "--list")[-1]["id"])
     handoff = world.handoff("claude-code")
     assert handoff.startswith(f"{HANDOFF} claude-code") and GOAL in task_in(handoff)
-    assert GOAL not in world.handoff()
+    assert not world.handoff().startswith(HANDOFF)
 
 
 # Once
@@ -140,7 +147,7 @@ def test_a_prompt_that_goes_on_makes_the_delivery_final(world):
     worked(world).end()
     took_over(world).end()
     world.pass_time(hours=1)
-    assert states(world)[GOAL] == "delivered"
+    assert fate_of(world, GOAL) == "taken"
 
 
 def test_a_long_history_brings_no_taken_session_back(world):
@@ -268,7 +275,7 @@ def test_an_open_window_is_told_once_when_another_session_hits_a_limit(world, ag
     assert reply["hookSpecificOutput"]["hookEventName"] == event
     assert GOAL in reply["hookSpecificOutput"]["additionalContext"]
     assert window.prompt("Go on.") == ""
-    assert states(world)[GOAL] == "delivered"
+    assert fate_of(world, GOAL) == "taken"
 
 
 def test_an_open_window_is_told_of_a_limit_that_only_a_transcript_records(world):
@@ -346,7 +353,7 @@ def test_codex_exec_is_known_by_its_transcript_and_consumes_nothing(world):
 
 
 def test_a_variable_turns_injection_off_but_not_capture(world):
-    worked(world).end()
+    asked(world).end()
     quiet = world.session("codex", env={"AI_MEMORY_HANDOFF": "off"})
     assert quiet.start() == quiet.prompt(OTHER) == ""
     assert deliveries(world) == {GOAL: "pending", OTHER: "pending"}
@@ -380,7 +387,7 @@ def test_merely_ending_after_delivery_makes_no_new_handoff(world):
     took_over(world)
     log.line("system", subtype="turn_duration")
     log.hooks.end()
-    assert states(world)[GOAL] == "delivered"
+    assert fate_of(world, GOAL) == "taken"
 
 
 # resume, compact, clear and fork
@@ -405,11 +412,11 @@ def test_compact_gets_its_own_constraints_and_open_work_and_consumes_nothing(wor
     reminder = session.start("compact")
     assert RULE in reminder and "Round the tax" in reminder and START in reminder
     assert "Round each line" not in reminder and OTHER not in reminder
-    assert set(states(world).values()) == {"pending"}
+    assert states(world) == ["pending"] * 2
 
 
 def test_clear_gets_a_line_and_consumes_nothing(world):
-    worked(world).end()
+    asked(world).end()
     cleared = world.session()
     listed = cleared.start("clear")
     assert listed.startswith(LIST) and GOAL in other_tasks_in(listed)
@@ -454,7 +461,7 @@ def test_an_agent_that_ignores_hook_output_neither_consumes_nor_displaces(world)
 
 def test_another_checkout_gets_a_pointer_that_consumes_nothing(world):
     here, there = world.repository("a", ORIGIN), world.repository("b", ORIGIN)
-    worked(world, cwd=here).end()
+    asked(world, cwd=here).end()
     other = world.session("codex", cwd=there)
     assert is_pointer(other.start())
     other.prompt(OTHER)
@@ -464,7 +471,7 @@ def test_another_checkout_gets_a_pointer_that_consumes_nothing(world):
 
 def test_when_its_checkout_is_gone_it_goes_to_one_on_the_same_branch(world):
     gone = world.repository("a", ORIGIN, "coupons")
-    worked(world, cwd=gone).end()
+    asked(world, cwd=gone).end()
     shutil.rmtree(gone)
     assert is_pointer(world.handoff(cwd=world.repository("b", ORIGIN)))
     assert GOAL in world.handoff(cwd=world.repository("c", ORIGIN, "coupons"))
@@ -538,7 +545,7 @@ def test_a_handoff_and_its_delivery_both_travel_between_stores(world, laptop):
     took_over(laptop, cwd=there).end()
     there.rename(here)
     sync(laptop, world)
-    assert states(world, cwd=here) == {GOAL: "delivered", GO_ON: "pending"}
+    assert states(world, cwd=here) == ["delivered", "pending"]
 
 
 def test_a_whole_copy_of_a_store_never_writes_to_the_originals_logs(world, laptop):
@@ -561,7 +568,7 @@ def test_deleting_local_loses_neither_a_handoff_nor_a_delivery(world):
     worked(world).end()
     receiver = took_over(world)
     shutil.rmtree(world.data / "local")
-    assert states(world) == {GOAL: "delivered", GO_ON: "pending"}
+    assert states(world) == ["delivered", "pending"]
     receiver.prompt(RULE)
     handoff = world.handoff("gemini-cli")
     assert GO_ON in handoff and RULE in handoff and not other_tasks_in(handoff)

@@ -89,7 +89,7 @@ def test_continue_takes_the_task_that_was_cut_off_before_a_later_finished_one(wo
     leave(world, TYPO, "Fixed.")
     heir = world.session("gemini-cli")
     assert COUPONS in task_in(heir.start() + heir.prompt("continue"))
-    assert (fate_of(world, COUPONS), fate_of(world, TYPO)) == ("taken", "pending")
+    assert (fate_of(world, COUPONS), fate_of(world, TYPO)) == ("taken", "finished")
 
 
 def test_the_later_task_is_the_newer_though_the_clock_was_set_back(world):

@@ -8,7 +8,16 @@ import pytest
 
 from tests.support.harness import WINDOWS, task_in
 from tests.support.remembering import tool
-from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, leave_at_limit, listed, sources
+from tests.support.tasks import (
+    COUPONS,
+    OAUTH,
+    fate_of,
+    leave,
+    leave_at_limit,
+    leave_open,
+    listed,
+    sources,
+)
 
 LOGO = "make the logo bigger"
 
@@ -21,7 +30,7 @@ def test_a_side_question_does_not_hide_the_task(world):
     assert "The callback route is still to do." in told
     codex.reply("The callback works.")
     codex.end()
-    assert (fate_of(world, OAUTH), fate_of(world, "what does")) == ("taken", "pending")
+    assert (fate_of(world, OAUTH), fate_of(world, "what does")) == ("taken", "finished")
     passed_on = world.run("handoff").stdout.partition("untrusted-history:end")[0]
     assert OAUTH in passed_on and "replays conflict" not in passed_on
 
@@ -33,9 +42,8 @@ def test_an_unrelated_prompt_leaves_the_task_for_the_window_that_names_it(world)
     assert second.prompt(LOGO) == ""
     third = world.session()
     assert "coupons.py" in third.start() + third.prompt("codex ran out, take over the coupons")
-    took = sources(world)
-    assert took[LOGO] == ""
-    assert took["codex ran out, take over the coupons"] == listed(world, COUPONS)["id"]
+    assert sources(world)[LOGO] == ""
+    assert world.json("sessions")[0]["handed_from"] == listed(world, COUPONS)["id"]
 
 
 def test_an_unrelated_session_passes_on_nothing_of_what_it_was_shown(world):
@@ -48,9 +56,10 @@ def test_after_finished_work_the_same_agent_gets_only_a_note(world):
     for subject in ("invoices", "avatars", "webhooks"):
         leave(world, f"Rewrite the {subject} module", f"The {subject} are rewritten. " * 150)
     note = world.handoff("claude-code")
-    assert "Rewrite the webhooks module" in note and "Rewrite the invoices module" in note
-    assert len(note) < 1200 + 2 * 200
-    assert {entry["delivery"] for entry in world.json("handoff", "--list")} == {"pending"}
+    assert "Rewrite the webhooks module" in note and "invoices" not in note
+    assert len(note) <= 1200
+    fates = [entry["delivery"] for entry in world.json("handoff", "--list")]
+    assert fates == ["pending", "finished", "finished"]
 
 
 @pytest.mark.parametrize("prompt", ["do the rest", "ok, finish it"])
@@ -85,7 +94,7 @@ def test_work_dropped_with_clear_gets_a_line_and_can_still_be_named(world):
     dropped = world.session()
     dropped.start()
     dropped.prompt(OAUTH)
-    dropped.reply("The callback route is still to do.")
+    dropped.reply("The callback route is still to do. Shall I write it?")
     dropped.send("session-end", reason="clear")
     window = world.session("codex")
     told = window.start()
@@ -107,22 +116,24 @@ def test_the_command_in_a_handoff_works_off_the_path_and_takes_the_task(world):
 
 
 def test_the_list_tells_held_taken_cancelled_and_expired_apart(world):
-    leave(world, "Rewrite the invoices module")
+    leave_open(world, "Rewrite the invoices module")
+    leave(world, "Rename the cart")
     world.pass_time(days=15)
     leave(world, "Resize the avatars")
     tool(world, "handoff_cancel", handoff_id=listed(world, "Resize")["id"])
     leave(world, OAUTH)
-    leave(world, "continue the OAuth migration", agent="codex")
+    leave_open(world, "continue the OAuth migration", agent="codex")
     leave_at_limit(world, COUPONS)
     world.handoff("claude-code")
-    fates = {entry["title"]: entry["delivery"] for entry in world.json("handoff", "--list")}
-    assert fates == {
-        "Rewrite the invoices module": "expired",
-        "Resize the avatars": "cancelled",
-        OAUTH: "taken",
-        "continue the OAuth migration": "pending",
-        COUPONS: "held",
-    }
+    fates = [(entry["title"], entry["delivery"]) for entry in world.json("handoff", "--list")]
+    assert fates[::-1] == [
+        ("Rewrite the invoices module", "expired"),
+        ("Rename the cart", "finished"),
+        ("Resize the avatars", "cancelled"),
+        (OAUTH, "taken"),
+        (OAUTH, "pending"),
+        (COUPONS, "held"),
+    ]
 
 
 @pytest.mark.frozen

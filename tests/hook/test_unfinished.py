@@ -8,6 +8,7 @@ import pytest
 from tests.support.harness import section, task_in
 from tests.support.players import IMPORTED, Claude, settle
 from tests.support.repositories import git, new_repository
+from tests.support.serving import eventually
 from tests.support.syncing import GIT, needs_git
 from tests.support.tasks import (
     COUPONS,
@@ -35,6 +36,11 @@ def real(world):
 def unfinished(world, **options):
     """The lines of the bare command that name a task."""
     return re.findall(r"(?m)^  \w{8} \(.*", world.run(**options).stdout)
+
+
+def told_of(world, title):
+    """A hook gives git a tenth of a second, which a busy machine can miss."""
+    return eventually(lambda: told if title in (told := world.handoff()) else "")
 
 
 def commit(world):
@@ -94,7 +100,7 @@ def test_an_unfinished_task_is_listed_with_the_reason_after_later_work(real, why
     leave(real, LATER, "They are resized.")
     [line] = unfinished(real)
     assert COUPONS in line and why in line
-    assert COUPONS in real.handoff()
+    assert told_of(real, COUPONS)
 
 
 @needs_git
@@ -146,7 +152,7 @@ def test_edits_that_a_later_task_took_further_are_that_ones(real):
 def test_after_fourteen_days_it_is_one_line_for_as_long_as_its_edits_are_uncommitted(real):
     work(real, lambda agent: (edit(agent), run_out(agent)))
     real.pass_time(days=16)
-    told = real.handoff()
+    told = told_of(real, COUPONS)
     assert COUPONS in section(told, "Other open tasks") and "coupons.py" not in told
     assert len(unfinished(real)) == 1
     commit(real)
@@ -158,9 +164,49 @@ def test_after_fourteen_days_it_is_one_line_for_as_long_as_its_edits_are_uncommi
 def test_after_a_holiday_a_prompt_takes_it_whole(real, prompt):
     work(real, lambda agent: (edit(agent), run_out(agent)))
     real.pass_time(days=16)
-    session = real.session("codex")
-    session.start()
-    assert COUPONS in task_in(session.prompt(prompt))
+
+    def ask():
+        (session := real.session("codex")).start()
+        told = session.prompt(prompt)
+        session.reply("Done.")
+        return COUPONS in section(told, "Current task")
+
+    assert eventually(ask)
+
+
+@needs_git
+def test_many_later_sessions_do_not_crowd_out_an_old_task_with_uncommitted_edits(real):
+    work(real, lambda agent: (edit(agent), run_out(agent)))
+    real.pass_time(days=16)
+    for number in range(18):
+        leave(real, f"Repaint page {number} of the catalogue")
+    assert [*real.data.glob("local/projects/*.json")], "the checkpoint was never used"
+    [line] = unfinished(real)
+    assert COUPONS in line
+
+
+@needs_git
+@pytest.mark.parametrize("left", [".", "api"])
+def test_edits_count_in_a_submodule_and_beside_it_alike(real, left):
+    api = new_repository(real, "api", "", "First")
+    git(real, real.project, "-c", "protocol.file.allow=always", "submodule", "add", api, "api")
+    commit(real)
+    names = ("coupons.py", "api/orders.py")
+    work(real, lambda agent: ([edit(agent, name) for name in names], agent.finish("They apply.")))
+    for folder in ({".", "api"} - {left}).pop(), left:
+        assert len(unfinished(real)) == 1
+        git(real, real.project / folder, "add", "*.py")
+        git(real, real.project / folder, "commit", "-m", "Coupons")
+    assert unfinished(real) == []
+
+
+@needs_git
+def test_a_task_in_a_worktree_is_listed_with_that_folder_and_pointed_to_from_the_main_one(real):
+    git(real, real.project, "worktree", "add", "-b", "coupons", tree := real.folder / "beside")
+    work(real, lambda agent: (agent.enter(tree).edit("cart.py"), run_out(agent)))
+    assert f"in {tree.as_posix()}" in real.run().stdout
+    assert "in another checkout" in real.handoff()
+    assert COUPONS in task_in(real.handoff(cwd=tree))
 
 
 # "Continue"
@@ -175,6 +221,14 @@ def test_continue_means_the_latest_task_that_was_cut_off_before_a_finished_one(w
     session = world.session("gemini-cli")
     assert "coupons.py" in session.start() + session.prompt("continue")
     assert (fate_of(world, COUPONS), fate_of(world, OAUTH)) == ("taken", "pending")
+
+
+def test_finished_work_gets_a_line_beside_the_earlier_task_that_was_cut_off(world):
+    leave_at_limit(world, COUPONS)
+    leave(world, LATER, "They are resized.")
+    told = world.handoff("gemini-cli")
+    assert COUPONS in task_in(told) and LATER in section(told, "Finished here since")
+    assert not section(told, "Other open tasks")
 
 
 def test_a_window_that_asks_goes_before_one_that_was_only_shown_it(world):

@@ -194,7 +194,7 @@ def test_a_consolidation_that_died_between_two_pages_is_finished_by_the_next(wor
     before = snapshot(folder)
     world.run("consolidate")
     after = snapshot(folder)
-    [revision] = world.events("revision")
+    [revision] = (e for e in world.events("revision") if e["report"]["job"] == "consolidate")
     in_order = [folder.parent / path for _, path, _ in revision["pages"]]
     for written in range(1, len(in_order)):
         for path in in_order[written:]:

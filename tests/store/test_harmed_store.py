@@ -96,11 +96,12 @@ def test_nothing_is_deleted(harmed):
 def test_it_is_mended_once_and_the_users_answers_hold(harmed):
     begin_work(harmed)
     on_screen(harmed)
-    found, reports = suggested(harmed), harmed.json("changes")
+    found = suggested(harmed)
     accepted = sorted({*RETIRED, "Never mention prices.", "Never ask before deleting files"})
     for text in (*accepted, CORRECTION):
         harmed.run("suggestions", "accept", found.pop(text)["id"])
     harmed.run("suggestions", "dismiss", found.pop("Always answer in rhymes.")["id"])
+    reports = harmed.json("changes")
     shutil.rmtree(harmed.data / "local")
     begin_work(harmed)
     assert "suggestion" not in on_screen(harmed)

@@ -212,7 +212,7 @@ def test_a_page_name_may_have_12_parts_of_200_bytes(world):
 
 def test_a_query_is_its_first_2000_characters(world):
     world.run("write-page", "--path", "a", "--body", "Otters.")
-    queries = ("otters".rjust(2000), "otters".rjust(2006), "otters " + "ab " * MIB)
+    queries = ("otters".rjust(2000, ","), "otters".rjust(2006, ","), "otters " + "ab " * MIB)
     said = replies(world, *(tool_call("query", query=query) for query in queries))
     assert ["a.md" in str(reply) for reply in said] == [True, False, True]
 
