@@ -1,4 +1,4 @@
-"""Each limit of docs/reference/limits.md from both sides, and files as Windows saves them."""
+"""Each limit of docs/limits.md from both sides, and files as Windows saves them."""
 
 import io
 import itertools
@@ -59,7 +59,7 @@ def tool_call(name, **arguments):
 
 
 def test_the_manual_gives_the_limits_that_the_code_has():
-    rows = (ROOT / "docs" / "reference" / "limits.md").read_text("utf-8")
+    rows = (ROOT / "docs" / "limits.md").read_text("utf-8")
     limits = {
         "Hook payload": f"{m.PAYLOAD_BYTES // MIB} MiB",
         "Prompt, reply or summary": f"{m.SPEECH_BYTES // KIB} KiB",
