@@ -94,7 +94,7 @@ def test_antigravity_is_handed_work_in_a_step_that_lasts_and_hands_on_its_own(wo
     replies.append(agy.send("Stop", terminationReason="NO_TOOL_CALL", fullyIdle=True))
     assert replies == [{}] * 5
     assert sorted(world.texts("prompt")) == [EARLIER, TASK]
-    assert_in_order(newest_handoff(world), TASK, "Edited cart.py", "`make test` FAILED", ANSWER)
+    assert_in_order(newest_handoff(world), TASK, ANSWER, "first: cart.py", "`make test` FAILED")
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_vs_code_is_handed_work_and_hands_on_its_own(world):
     call("PostToolUse", tool_name="run_in_terminal", tool_input={"command": "make test"})
     log.write_text(json.dumps({"type": "assistant.message", "data": {"content": ANSWER}}) + "\n")
     call("Stop")
-    assert_in_order(newest_handoff(world), TASK, "Edited cart.py, tax.py", "`make test`", ANSWER)
+    assert_in_order(newest_handoff(world), TASK, ANSWER, "first: cart.py, tax.py", "`make test`")
 
 
 @pytest.mark.parametrize("has_own_hooks", [False, True])

@@ -490,7 +490,7 @@ def test_claude_code_started_by_another_agent_is_still_claude_code(world):
 
 def documented_calls(world):
     """The events and payloads in the manual's table."""
-    page = read(ROOT / "docs" / "reference" / "agents.md")
+    page = read(ROOT / "docs" / "agents.md")
     manual = page.partition("| `--event` |")[2].partition("`--output`")[0]
     common = {"session_id": "7f3a", "cwd": str(world.project)}
     rows = re.findall(r"(?m)^\| `([a-z-]+)` \| `(\{.*\})` \|", manual)

@@ -848,7 +848,7 @@ def test_a_session_is_imported_once_grows_and_leaves_the_database_alone(world, d
     assert world.texts("prompt") == [TASK]
     assert [event["ok"] for event in world.events("command")] == [True, False, False]
     handoff = world.run("handoff", world.json("sessions")[0]["id"]).stdout
-    assert_in_order(handoff, "answered", TASK, "`make test` FAILED", "It is rounded.")
+    assert_in_order(handoff, "answered", TASK, "It is rounded.", "`make test` FAILED")
 
 
 def test_a_database_of_another_layout_is_named_and_does_not_stop_init(world, database):
