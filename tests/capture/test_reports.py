@@ -270,9 +270,9 @@ def test_cursors_prompt_is_given_the_task_if_it_overtakes_the_start(world):
 
 @pytest.mark.parametrize("name", ["settings.json", "settings.local.json"])
 def test_the_bridge_uses_the_memory_folder_that_the_project_names(world, name):
-    folder = world.home / "notes"
+    folder = world.home / ".claude" / "notes"
     append_line(world.home / ".claude" / "settings.json", {"autoMemoryDirectory": "~/other"})
-    append_line(world.project / ".claude" / name, {"autoMemoryDirectory": "~/notes"})
+    append_line(world.project / ".claude" / name, {"autoMemoryDirectory": "~/.claude/notes"})
     folder.mkdir()
     (folder / "MEMORY.md").write_text("- Builds need Java 21\n")
     world.run("bridge", "import")
@@ -280,6 +280,14 @@ def test_the_bridge_uses_the_memory_folder_that_the_project_names(world, name):
     world.run("remember", "Totals are in cents")
     world.run("bridge", "sync", "--apply")
     assert "Totals are in cents" in (folder / "MEMORY.md").read_text("utf-8")
+
+
+def test_a_project_cannot_send_the_bridge_to_any_other_folder_of_the_users(world):
+    append_line(world.project / ".claude" / "settings.json", {"autoMemoryDirectory": "~/notes"})
+    append_line(world.home / "notes" / "MEMORY.md", "Builds need Java 21")
+    refused = world.run("bridge", "import", check=False)
+    assert refused.returncode and "autoMemoryDirectory" in refused.stderr
+    assert world.json("memories") == []
 
 
 def prompt_hook_of(player):
@@ -315,6 +323,27 @@ def test_hook_settings_that_two_homes_share_work_in_both(world, runtime, player)
     findings = machines[0].json("doctor", check=False)["findings"]
     faults = [f for f in findings if f["check"] == player.agent and f["level"] == "broken"]
     assert [fault for fault in faults if "trust" not in json.dumps(fault)] == []
+
+
+@pytest.mark.skipif(WINDOWS, reason="needs a shell that knows $HOME")
+@pytest.mark.parametrize("player", [Claude, Codex], ids=lambda player: player.agent)
+def test_settings_written_with_shared_can_be_copied_to_another_home(world, runtime, player):
+    desktop, laptop = (World(world.folder / name, runtime) for name in ("desk", "Jane's laptop"))
+    for machine, flags in ((desktop, ["--shared"]), (laptop, [])):
+        machine.data = machine.home / ".local" / "share" / "ai-memory"
+        machine.env["AI_MEMORY_DATA_DIR"] = str(machine.data)
+        machine.run("install-hooks", "--agent", player.agent, "--apply", *flags)
+        del machine.env["AI_MEMORY_DATA_DIR"]
+        if machine is desktop:
+            written = (desktop.home / player.hook_file).read_bytes()
+            (copy := laptop.home / player.hook_file).parent.mkdir()
+            copy.write_bytes(written)
+    assert copy.read_bytes() == written and str(world.folder).encode() not in written
+    for machine in (desktop, laptop):
+        agent = player(machine, False)
+        options = {"input": json.dumps(agent.common() | {"prompt": TASK}).encode()}
+        subprocess.run(prompt_hook_of(agent), env=machine.env, capture_output=True, **options)
+        assert machine.texts("prompt") == [TASK]
 
 
 @needs_git

@@ -1,4 +1,4 @@
-"""Each limit of docs/reference/limits.md from both sides, and files as Windows saves them."""
+"""Each limit of docs/limits.md from both sides, and files as Windows saves them."""
 
 import io
 import itertools
@@ -59,7 +59,7 @@ def tool_call(name, **arguments):
 
 
 def test_the_manual_gives_the_limits_that_the_code_has():
-    rows = (ROOT / "docs" / "reference" / "limits.md").read_text("utf-8")
+    rows = (ROOT / "docs" / "limits.md").read_text("utf-8")
     limits = {
         "Hook payload": f"{m.PAYLOAD_BYTES // MIB} MiB",
         "Prompt, reply or summary": f"{m.SPEECH_BYTES // KIB} KiB",
@@ -212,7 +212,7 @@ def test_a_page_name_may_have_12_parts_of_200_bytes(world):
 
 def test_a_query_is_its_first_2000_characters(world):
     world.run("write-page", "--path", "a", "--body", "Otters.")
-    queries = ("otters".rjust(2000), "otters".rjust(2006), "otters " + "ab " * MIB)
+    queries = ("otters".rjust(2000, ","), "otters".rjust(2006, ","), "otters " + "ab " * MIB)
     said = replies(world, *(tool_call("query", query=query) for query in queries))
     assert ["a.md" in str(reply) for reply in said] == [True, False, True]
 
