@@ -3605,8 +3605,10 @@ class Ledger:
         for card in sorted(self.cards.values(), key=lambda c: self.worked(c) or c["seen"])[::-1]:
             is_task = self.may_be_open(card) and not card.get("scripted")
             manner = map(card.get, ("place", "scripted", "prompted", "subagent"))
+            is_untaken = self.worked(card) > self.delivered.get(card["session"], 0)
+            may_last = not is_task and is_untaken and is_unfinished(card) and "files" in card
             # Or a crowd of new windows would free what one of them holds.
-            group = (is_task, *manner, "holds" in card)
+            group = (is_task, may_last, *manner, "holds" in card)
             counts[group] = counts.get(group, 0) + 1
             most = self.PENDING_PER_CHECKOUT if is_task else self.CARDS_PER_CHECKOUT
             if counts[group] <= most and len(kept) < self.MOST_CARDS:
@@ -8610,7 +8612,7 @@ def command_succeeded(event: Event) -> bool | None:
 def last_checks(events: list[Event]) -> list[Check]:
     """The last result of each check, oldest first."""
     COMMANDS_WEIGHED = 120
-    CHECKS_WEIGHED = 32
+    CHECKS_WEIGHED = 32  # beyond them, only failures are
 
     def is_overtaken(old: Check, runs: list[Check]) -> bool:
         return bool(runs and old.is_misspelt()) or any(run.covers(old) for run in runs)
@@ -8627,11 +8629,9 @@ def last_checks(events: list[Event]) -> list[Check]:
         checks[:0] = [
             run
             for run in as_one_if_failed(runs, events[order]["text"])
-            if not is_overtaken(run, later)
+            if (run.passed is False or len(later) < CHECKS_WEIGHED) and not is_overtaken(run, later)
         ]
         later += runs
-        if len(later) >= CHECKS_WEIGHED:
-            break
     return checks
 
 
@@ -9102,7 +9102,7 @@ def approves_plan(event: Event) -> bool:
 
 
 def agreed_plan(turns: list[Turn]) -> tuple[Turn, str] | None:
-    """The last that the user approved, unless a commit and then other work have followed it."""
+    """The last that the user approved, unless a commit and then a new request followed it."""
     found = None
     proposed = ""
     for turn in turns:
@@ -9110,8 +9110,12 @@ def agreed_plan(turns: list[Turn]) -> tuple[Turn, str] | None:
         for event in turn.events:
             proposed = event["text"] if event.get("form") == "plan" else proposed
             found = (turn, proposed) if approves_plan(event) and proposed else found
-    since = [turn for turn in turns[:-1] if found and turn.number >= found[0].number]
-    return None if any(map(commits_made, events_of(since))) else found
+    is_committed = False
+    for turn in turns[turns.index(found[0]) :] if found else ():
+        if is_committed and size_of(turn.prompt) > BARE_REQUEST:
+            return None
+        is_committed = is_committed or any(map(commits_made, turn.events))
+    return found
 
 
 def open_calls(events: list[Event]) -> list[Event]:
@@ -10025,14 +10029,17 @@ class Frame:
     def __init__(self, program: str = "ai-memory", others: Sequence[Card] = ()) -> None:
         self.program = program
         self.others = others
+        self.later: Card | None = None  # finished work that is newer than the account's
 
     def task_lines(self, budget: Budget) -> list[str]:
         title = Passage(f"## Other open tasks here: `{self.program} handoff ID` fetches one")
         lines = [
             Passage("- ", task_words(card), title) for card in self.others[: self.TASKS_LISTED]
         ]
-        grow_all(lines, budget)
-        return "".join(passage.shown for passage in (title, *lines)).splitlines()
+        since = Passage(f"## Finished here since: `{self.program} handoff ID` fetches it")
+        later = [Passage("- ", task_words(self.later), since)] if self.later else []
+        grow_all(later + lines, budget)
+        return "".join(passage.shown for passage in (since, *later, title, *lines)).splitlines()
 
     def footer(self, card: Card, is_roomy: bool = True) -> list[str]:
         program = self.program if is_roomy else "ai-memory"
@@ -10364,8 +10371,12 @@ class Offer:
         later = {f for c in others if c["worked"] > card["worked"] for f in c.get("files", ())}
         own = (file for file in card["files"] if file not in later and not os.path.isabs(file))
         paths = [absolute_in(file, root) for file in own]
-        if not (checkout := checkout_around(os.path.dirname(paths[-1])) if paths else ""):
-            return False
+        by_checkout: dict[str, list[str]] = {}  # some may be in a submodule
+        for path in paths:
+            by_checkout.setdefault(checkout_around(os.path.dirname(path)), []).append(path)
+        return any(self.has_edit_in(top, left, card) for top, left in by_checkout.items() if top)
+
+    def has_edit_in(self, checkout: str, paths: list[str], card: Card) -> bool:
         reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
         if os.path.exists(reflog) and changed_at(reflog) > card["worked"]:
             # After a commit, a file that changed again has someone else's edit.
@@ -10416,13 +10427,13 @@ class Offer:
     def rank(self, card: Card) -> tuple[bool, bool, int, int]:
         """One that the user chose, then interactive ones, then the newest.
 
-        One that was cut off counts as a day newer, short of a later one that the user stopped. A
-        side question counts as some hours older.
+        One that was cut off and still waits counts as a day newer, short of a later one that the
+        user stopped. A side question counts as some hours older.
         """
         worked = max(self.ledger.worked(card), card.get("after", 0))
         if self.is_chosen(card):
             return True, True, worked, card["seen"]
-        if was_cut_off(card) and not card.get("cleared"):
+        if was_cut_off(card) and not card.get("cleared") and self.is_untaken(card):
             later = (c for c in self.ledger.cards.values() if c["worked"] > card["worked"])
             rivals = (c for c in later if c["status"] == "interrupt" and self.is_untaken(c))
             own = (
@@ -10460,6 +10471,13 @@ class Offer:
     def open_among(self, cards: Iterable[Card], without: Card = NO_CARD) -> list[Card]:
         key = without.get("session")
         return [card for card in cards if card["session"] != key and self.is_open(card)]
+
+    def finished_since(self, card: Card) -> Card | None:
+        """The latest work here, where a task that was cut off earlier goes before it."""
+        later = (c for c in self.nameable() if c["worked"] > card["worked"])
+        own = (c for c in later if not (c.get("scripted") or c.get("aside") or c.get("cleared")))
+        last = max(own, key=lambda c: c["worked"], default=None)
+        return last if last and not self.is_open(last) else None
 
     def likeliest(self, due: list[Card]) -> Card | None:
         """What a bare "continue" means: the newest, unless one from about then is unfinished."""
@@ -10597,7 +10615,7 @@ class Delivery:
         self.watch(due := offer.due())
         if held:
             self.announce("showing", held, offer.open_among(due, held))
-            return self.write(held, offer.open_among(due, held))
+            return self.write(held, offer.open_among(due, held), offer.finished_since(held))
         return "" if source == "resume" else self.in_short(offer, due, has_note=source != "clear")
 
     def has_been_told(self) -> bool:
@@ -10804,7 +10822,7 @@ class Delivery:
         more = f"; {counted(len(others), 'other task')} open" if others else ""
         self.session.notify(line + more)
 
-    def write(self, source: Card, others: list[Card]) -> str:
+    def write(self, source: Card, others: list[Card], later: Card | None = None) -> str:
         live = work_tree_of(self.store, source, self.project)
         source = refreshed(self.store, source, live) if self.consumes else source
         key = source["session"]
@@ -10815,6 +10833,7 @@ class Delivery:
         sessions = chain_of(self.store, source)
         budget = self.budget_for(sessions)
         frame = self.frame(others)
+        frame.later = later
         return write_handoff(sessions, source, budget, condition_of(source), live, frame)
 
     def reminder(self) -> str:
@@ -14907,9 +14926,11 @@ class Revision:
         for project, _, file, _ in texts:
             if file.exists():
                 archive_file(self.store, project, file, stamp)
+        logged = read_log(self.store, self.project, MEMORY_LOG, without="seen")
+        earlier = (entry["at"] + 1 for entry in logged if entry["kind"] == "revision")
         entry = {
             "kind": "revision",
-            "at": self.at,
+            "at": max([self.at, *earlier]),  # `undo` takes the last, though the clock was set back
             "report": msgspec.to_builtins(report),
             "pages": [(p, path, t and digest(as_saved(self.store, t))) for p, path, _, t in texts],
             "made": [number for number, page in enumerate(texts) if not page[2].exists()],
@@ -22338,7 +22359,7 @@ def likely_agents(offer: Offer, task: Card) -> list[Installer]:
 
 
 def likely_tasks(offer: Offer) -> list[Card]:
-    """One, if that is clear: the user's choice, the only one, or the newest if it is unfinished."""
+    """One, if that is clear: the user's choice, the latest that was cut off, or the only one."""
 
     def real_tasks(due: list[Card]) -> list[Card]:
         """Without what was dropped or is finished, unless that is all."""
@@ -22346,8 +22367,8 @@ def likely_tasks(offer: Offer) -> list[Card]:
         return offer.open_among(kept) or kept
 
     tasks = real_tasks(offer.due())
-    if tasks and (offer.is_chosen(tasks[0]) or tasks[0]["status"] == "limit"):
-        return tasks[:1]
+    if (meant := offer.meant_by_continue(tasks)) and (offer.is_chosen(meant) or was_cut_off(meant)):
+        return [meant]
     return tasks[:1] if [card for card in tasks if card["status"] != "done"] == tasks[:1] else tasks
 
 
@@ -27361,7 +27382,8 @@ def use_handoff(project: Operations, options: Options) -> None:
     if options.json:
         show_handoff(project, options.use, options)
     else:
-        print(f"The next session here gets {handoff_id(card)}: {card.get('title', '')}")
+        where = "here" if project.scope.checkout.root else f"in {project.scope.name}"
+        print(f"The next session {where} gets {handoff_id(card)}: {card.get('title', '')}")
 
 
 def project_of_task(store: Store, options: Options) -> Operations:
@@ -27372,7 +27394,7 @@ def project_of_task(store: Store, options: Options) -> Operations:
         ledgers = (ledger_of(store, scope.checkout, whole) for whole in (False, True))
         return any(wanted in map(handoff_id, ledger.cards.values()) for ledger in ledgers)
 
-    wanted = options.id or vars(options).get("close") or ""
+    wanted = options.id or vars(options).get("close") or vars(options).get("use") or ""
     if not wanted or options.project or has_it(project.scope):
         return project
     scope = next(filter(has_it, all_scopes(store)), project.scope)
@@ -28459,7 +28481,9 @@ def print_what_is_open(store: Store) -> None:
         print(f"{overview()}\nNothing is set up yet. Start with: {program} init")
         return
     scope = Operations.on(Wiki(store), "", os.getcwd()).scope
-    is_project = bool(scope.ledger.cards or find_roots(real_path(os.getcwd()))[1])
+    folder = real_path(os.getcwd())
+    is_home = path_key(folder) == path_key(home_folder())  # agents are often started there
+    is_project = not is_home and bool(scope.ledger.cards or find_roots(folder)[1])
     tasks = open_everywhere(store, [scope] if is_project else None)
     where = f"in {scope.name}" if is_project else "in any project"
     lines = [f"Nothing is unfinished {where}. For the latest work: {program} log"]
