@@ -4842,10 +4842,8 @@ class ClaudeTranscript(Transcript):
         kind = record.get("subtype") or record.get("type")
         if kind == "custom-title":
             return self.named(record["customTitle"])
-        if kind == "ai-title" and "named" not in self.cursor:
+        if kind == "ai-title" and "name" not in self.cursor:
             return self.changed("title", record["aiTitle"])
-        if kind == "custom-title":
-            return self.named(record["customTitle"])
         if kind == "pr-link":
             return self.changed("link", record["prUrl"])
         if kind == "away_summary":
@@ -22023,6 +22021,9 @@ class Doctor:
                 yield f"{name} is off in its settings", f"remove it from `env` in {file.path}"
         if installer.untrusted and (untrusted := installer.untrusted(file)):
             yield f"not trusted: {', '.join(untrusted)}", installer.advice
+        if WINDOWS and installer.agent is CURSOR and os.environ.get("MSYSTEM"):
+            cause = "started from Git Bash, it gives its hooks to bash, and then refuses prompts"
+            yield cause, "start it from PowerShell, or with `ai-memory run cursor`"
 
     def own_events(self, hooks: dict[str, Json]) -> set[str]:
         return {event for event, hook in hooks.items() if serves(self.store, hook)}
@@ -27814,6 +27815,8 @@ def command_bridge(store: Store, options: Options) -> None:
 )
 def command_reflect(store: Store, options: Options) -> None:
     project = project_for(store, options)
+    if (options.print or options.answer) and (options.agent or options.everywhere):
+        raise AiMemoryError("--print and --from are for one project, and ask no agent")
     if options.print:
         batch = project.reflect_on(None, DIGEST_CHARACTERS)[0]
         digest_text = batch.digest() if batch.turns else None
