@@ -18,6 +18,7 @@ LICENCES = ROOT / "ci" / "release" / "licences"
 
 LICENCE_FILE = re.compile(r"[^/]*\.dist-info/(?:licenses/|LICEN[CS]E|COPYING)")
 SHARED_LIBRARY = re.compile(r"(?i)Python|(?!.*\.cpython-).*\.(?:dll|dylib|so(?:\.[\d.]+)?)")
+EXTENSION_MODULE = re.compile(r"\w+(?:\.cpython-.*\.so|(?:\.cp.*)?\.pyd)")  # in no package
 # The files in LICENCES that each shared library needs. One that isn't here stops the release.
 LIBRARY_LICENCES = {
     # The last two may be built into Python or its extension modules.
@@ -64,6 +65,7 @@ def contents_of(executable: Path) -> Contents:
         glibc = [int(minor) for file in files for minor in GLIBC_SYMBOL.findall(file.read_bytes())]
     names = (name.rpartition("/")[2] for name in build["files"])
     libraries = set(filter(SHARED_LIBRARY.fullmatch, names))
+    code += filter(EXTENSION_MODULE.fullmatch, build["files"])
     modules = {re.split(r"[/.]", name.removeprefix("modules/"))[0] for name in code}
     return Contents(build["version"], record.parent.name, libraries, modules, max(glibc, default=0))
 

@@ -60,7 +60,7 @@ def test_the_list_has_this_projects_sessions_newest_first_with_their_state(world
     world.session().end()
     entries = world.json("handoff", "--list")
     assert [(entry["agent"], entry["state"], entry["title"]) for entry in entries] == [
-        ("codex", "pending", GO_ON),
+        ("codex", "pending", "Rename the billing module."),  # the task that it continues
         ("claude-code", "delivered", "Rename the billing module."),
     ]
     rows = world.run("handoff", "--list").stdout.splitlines()[1:]

@@ -18,7 +18,7 @@ needs_a_terminal = pytest.mark.skipif(WINDOWS, reason="needs a pseudo-terminal")
 CASES = {
     "ai-memory memory cl": {"clear", "cleanup"},
     "ai-memory --data-dir x compl": {"completions"},
-    "ai-memory search status --a": {"--agent", "--all-projects"},
+    "ai-memory search status --a": {"--agent", "--all-projects", "--also"},
     "ai-memory write-page --tier ": {"working", "episodic", "semantic", "procedural"},
     "ai-memory install-hooks --agent cod": {"codex"},
     "ai-memory import ai": {"ai-memory"},

@@ -10,6 +10,7 @@ import pytest
 from tests.support.harness import World, section, snapshot
 from tests.support.remembering import memories, page_of, remember, rules_told, say, texts
 from tests.support.serving import Server, rpc
+from tests.support.tasks import leave_at_limit
 
 RULE, FACT = "Never push to main.", "The staging database listens on port 5433."
 WEB = "/web/w/default/shop"
@@ -279,7 +280,9 @@ def test_forget(shop, front_end):
             user.forget(own["id"])
     assert texts(shop) == [FACT]
     reports = shop.json("changes") + shop.json("changes", "--global")
-    assert [report["job"] for report in reports] == ["forget"] * 2
+    assert [
+        report["job"] for report in reports
+    ] == "forget remember remember forget remember".split()
     assert len([*shop.data.glob("pages/*/.archive/*/memories/*.md")]) == 2
 
 
@@ -288,7 +291,7 @@ def test_undo(shop, front_end):
     page = page_of(shop, remember(shop, RULE))
     before = page.read_bytes()
     shop.run("forget", "push to main")
-    [report] = shop.json("changes")
+    report, earlier = shop.json("changes")
     with opened(shop, front_end) as user:
         user.undo(report["id"])
         assert brief(shop) == [RULE]
@@ -297,7 +300,7 @@ def test_undo(shop, front_end):
         with pytest.raises(Refused, match="(?i)no such change"):
             user.undo("0123abcd" if front_end == "web" else report["id"])
     assert page.read_bytes() == before
-    assert shop.json("changes") == [report | {"undone": True}]
+    assert shop.json("changes") == [report | {"undone": True}, earlier]
 
 
 @through_each("consolidate")
@@ -310,7 +313,7 @@ def test_consolidate(world, front_end):
         assert stored(world) == before
         user.consolidate(dry_run=False)
     assert sorted(brief(world)) == ["Always squash merges.", "Never squash merges."]
-    [report] = world.json("changes")
+    report = world.json("changes")[0]
     assert [change["kind"] for change in report["changes"]] == ["flagged"]
 
 
@@ -325,7 +328,11 @@ def test_sweep(world, front_end):
         assert stored(world) == before
         user.sweep(dry_run=False)
     assert [page.parts[-3] for page in world.data.rglob("old.md")] == [".archive"]
-    assert [report["job"] for report in world.json("changes")] == ["forget-sweep"]
+    assert [report["job"] for report in world.json("changes")] == [
+        "forget-sweep",
+        "save",
+        "remember",
+    ]
 
 
 @through_each("write_page")
@@ -374,27 +381,32 @@ def test_write_a_handoff(shop, front_end):
     assert "The totals are half converted." in shop.handoff()
 
 
+def leave_two_tasks(world):
+    for prompt in ("Fix the cart total.", "Print an invoice."):
+        leave_at_limit(world, prompt, "claude-code")
+
+
 @through_each("cancel_handoff")
 @pytest.mark.parametrize(
     ("cancelled", "left"), [(0, ["cancelled", "pending"]), (1, ["pending", "cancelled"])]
 )
-def test_cancelling_a_handoff_closes_it_and_no_other(shop, front_end, cancelled, left):
-    say(shop, "Print an invoice.")
-    with opened(shop, front_end) as user:
-        user.cancel_handoff(handoffs(shop)[cancelled]["id"])
+def test_cancelling_a_handoff_closes_it_and_no_other(world, front_end, cancelled, left):
+    leave_two_tasks(world)
+    with opened(world, front_end) as user:
+        user.cancel_handoff(handoffs(world)[cancelled]["id"])
         with pytest.raises(Refused, match="no session"):
             user.cancel_handoff("0123abcd")
-    assert [entry["delivery"] for entry in handoffs(shop)] == left
+    assert [entry["delivery"] for entry in handoffs(world)] == left
 
 
 @through_each("accept_handoff")
-def test_accepting_a_handoff_gives_what_the_command_shows_once(shop, front_end):
-    say(shop, "Print an invoice.")
-    with opened(shop, front_end) as user:
+def test_accepting_a_handoff_gives_what_the_command_shows_once(world, front_end):
+    leave_two_tasks(world)
+    with opened(world, front_end) as user:
         for left in ("pending", "taken"):
-            shown = shop.json("handoff")["handoff"]["text"]
+            shown = world.json("handoff")["handoff"]["text"]
             assert user.accept_handoff() == shown
-            assert [entry["delivery"] for entry in handoffs(shop)] == ["taken", left]
+            assert [entry["delivery"] for entry in handoffs(world)] == ["taken", left]
         assert user.accept_handoff() == ""
 
 
@@ -523,7 +535,10 @@ def test_memories_are_listed_alike(readers):
 
 def test_search_finds_alike(readers):
     hits = [reader.search("otters") for reader in readers]
-    assert hits[0] == hits[1] == hits[2]
+    assert hits[0] == hits[2]
+    answers = [[(hit["id"], hit["answer"]) for hit in own if hit.get("answer")] for own in hits]
+    assert answers[0] == answers[1] != []
+    assert {hit["path"] for hit in hits[1]} == {hit["path"] for hit in hits[0]}
     paths = [hit["path"] for hit in hits[0]]
     folders = sorted(path.partition("/")[0] for path in paths)
     assert folders == ["memories", "memories", "memories", "sessions", "zoo.md"]

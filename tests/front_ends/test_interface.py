@@ -30,6 +30,13 @@ RELEASED = ROOT / "tests" / "data" / "released"
 GIT = shutil.which("git")
 UNKNOWN = "--no-such-flag"
 API, WEB = "/api/v1/workspaces/default/projects/shop", "/web/w/default/shop"
+# Each is in the changelog. A search's reply spends its room on answers; `search --json` has all.
+ANNOUNCED_BREAKS = [
+    "memory_query: $.hits[].project was ['string'], and is gone",
+    "memory_query: $.hits[].snippet was ['string'], and is gone",
+    "memory_query: $.hits[].rank was ['integer'], and is gone",
+    "memory_query.limit: its default was 10, and is None",
+]
 JSON_TYPES = {
     dict: "object",
     list: "array",
@@ -413,7 +420,7 @@ def test_outputs_routes_and_tools_keep_what_was_released(scene):
     broken += broken_promises(released("tool-replies"), scene.replies)
     for name, schema in released("tools").items():
         broken += narrowings(schema, scene.tools.get(name, {}), name)
-    assert not broken, "\n".join(broken)
+    assert broken == ANNOUNCED_BREAKS, "\n".join(broken)
 
 
 def test_the_record_has_an_answer_of_every_tool_and_every_command_that_prints_json():

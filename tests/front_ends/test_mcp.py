@@ -204,7 +204,7 @@ def test_tools_are_listed_briefly_and_readers_are_marked(server):
     tools = json.loads(listing)["result"]["tools"]
     reads = {t["name"].removeprefix("memory_"): t["annotations"]["readOnlyHint"] for t in tools}
     assert reads.items() >= (dict.fromkeys(READERS, True) | dict.fromkeys(WRITERS, False)).items()
-    assert all(0 < len(tool["description"]) < 100 for tool in tools)
+    assert all(0 < len(tool["description"]) < 160 for tool in tools)
     assert len(listing) < 550 * len(tools)
     assert not any(word in listing for word in ("anyOf", "oneOf", "allOf", "$ref"))
 

@@ -35,6 +35,8 @@ def views(server):
     session.edit(f"{WIDE}.py")
     session.shell(f"echo '{MARKUP}'", MARKUP, status=1)
     session.reply(BODY)
+    session.prompt("Go on.")
+    session.hit_limit()
     session.end()
     server.write_page("markup.md", BODY, title=f"Note {MARKUP}", cwd=shop)
     server.world.run("remember", f"{MARKUP} {WIDE}")
@@ -61,9 +63,12 @@ def test_the_link_signs_in_and_leaves_no_token_in_sight(browser, server):
         assert page.goto(f"{server.url}/web/health").status == 401
         person.box("The token").fill("mistyped")
         assert "not the token" in person.press("Sign in")
-        person.box("The token").fill(server.token)
-        person.press("Sign in")
-        assert page.url == f"{server.url}/web/health" and person.text("h1") == "Health"
+        for pasted in (server.token, server.link):
+            person.box("The token").fill(pasted)
+            person.press("Sign in")
+            assert page.url == f"{server.url}/web/health" and person.text("h1") == "Health"
+            page.context.clear_cookies()
+            page.reload()
 
 
 def test_in_every_view_stored_markup_stays_text_and_all_fits_360_pixels(person, views):
@@ -77,6 +82,13 @@ def test_in_every_view_stored_markup_stays_text_and_all_fits_360_pixels(person, 
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
         heights = page.locator("button").evaluate_all("all => all.map(one => one.offsetHeight)")
         assert max(heights) < 45, address  # a label on one line
+
+
+def test_with_big_text_on_a_phone_nothing_runs_off_the_screen(person, views):
+    person.page.set_viewport_size({"width": 360, "height": 640})
+    person.page.goto(views[2])
+    person.page.evaluate("document.body.style.fontSize = '32px'")
+    assert person.page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_the_policy_would_stop_a_script_or_image_that_got_in(person, views):
@@ -107,7 +119,9 @@ def test_by_keyboard_alone_a_command_is_copied_and_a_note_is_saved(person, serve
                 return page.keyboard.press("Enter")
         pytest.fail(f"Tab never reaches {name}")
 
-    server.work(folder, "Fix the cart.")
+    session = server.session(folder)
+    session.prompt("Fix the cart.")
+    session.hit_limit()
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     person.open(folder)
     enter_on("Skip to the content")
@@ -125,7 +139,7 @@ def test_by_keyboard_alone_a_command_is_copied_and_a_note_is_saved(person, serve
     assert person.text("output") == "2,991 bytes left" and "Ask Zoë." in person.text("article")
     with page.expect_navigation():
         enter_on("Undo")
-    assert "Ask Zoë." not in person.text("article")
+    assert "Ask Zoë." not in server.world.handoff(cwd=folder)
 
 
 def test_health_finds_hooks_that_are_there_and_would_deliver_nothing(person, server):
@@ -134,9 +148,13 @@ def test_health_finds_hooks_that_are_there_and_would_deliver_nothing(person, ser
     narrowed, switched_off = (json.loads(file.read_text("utf-8")) for _ in range(2))
     narrowed["hooks"]["SessionStart"][0]["matcher"] = "resume"
     switched_off["env"] = {"AI_MEMORY_HANDOFF": "off"}
-    for cause, settings in (("matcher", narrowed), ("AI_MEMORY_HANDOFF", switched_off)):
+    faults = {"matcher": narrowed, "AI_MEMORY_HANDOFF": switched_off}
+    faults["disableAllHooks"] = json.loads(file.read_text("utf-8")) | {"disableAllHooks": True}
+    for cause, settings in faults.items():
         file.write_text(json.dumps(settings), "utf-8")
-        person.page.goto(f"{server.url}/web/health")
+        person.page.goto(f"{server.url}/web")
+        assert cause in person.text(".problem")
+        person.follow("See Health")
         assert re.match("(?s)broken.*Remedy", person.row(cause).inner_text())
     assert person.row("is writable").inner_text().startswith("ok")
 

@@ -4,7 +4,7 @@
 # ruff: noqa: F811
 
 import re
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
@@ -12,7 +12,9 @@ from ai_memory import passages_of, split_front_matter
 from tests.support.browsing import browser, folder, person, server  # noqa: F401
 from tests.support.harness import World, assert_in_order
 from tests.support.long_session import FAILING_TURNS, RARE_TURN, RARE_WORD, write_long_session
+from tests.support.repositories import git
 from tests.support.serving import Server
+from tests.support.transcript_builders import Claude
 
 pytestmark = pytest.mark.system
 
@@ -93,11 +95,81 @@ def test_a_hit_far_down_a_long_text_is_in_the_window(person, server, folder, pla
     session.prompt("Thanks.")
     server.write_page("long.md", texts["page"], cwd=folder)
     server.world.run("maintain")
+    open_first_hit(person, folder, "sleeping wombats")
+    assert person.sees("mark:text-is('wombat')")
+
+
+def open_first_hit(person, folder, words):
     person.open(folder)
-    person.search("sleeping wombats")
+    person.search(words)
     person.page.locator(".rows a").first.click()
     person.page.wait_for_load_state()
-    assert person.sees("mark:text-is('wombat')")
+
+
+def test_search_shows_the_answer_that_the_command_gives(person, server, folder):
+    answer = "Because the bank needs 25 seconds at night."
+    server.work(folder, "Why is the timeout so long?", answer)
+    server.world.run("maintain")
+    person.open(folder)
+    person.search("timeout")
+    [hit] = server.world.json("search", "timeout", cwd=folder)
+    shown = person.text(".rows .typed")
+    assert answer in shown and shown in hit["answer"]
+
+
+def test_a_hit_at_the_end_of_a_long_code_block_is_in_the_window(person, server, folder):
+    server.write_page("code.md", "```\n" + "x = 1\n" * 120 + "gazelle = 2\n```", cwd=folder)
+    open_first_hit(person, folder, "gazelle")
+    assert person.sees("mark")
+
+
+@pytest.mark.parametrize("turns", [1, 8])
+def test_a_correction_at_the_end_of_a_sessions_page_is_shown_and_found(
+    person, server, folder, turns
+):
+    session = server.session(folder)
+    for n in range(turns):
+        session.prompt(f"Explain part {n}.")
+        session.reply(FILLER[:3000])
+    session.end()
+    server.world.run("maintain")
+    person.open(folder, f"s/{session.fields['session_id']}")
+    person.follow("Its page")
+    person.unfold("Edit")
+    box = person.box("Its Markdown")
+    box.fill(box.input_value() + "\n## My note\n\nCorrection: gazelle.\n")
+    person.press("Save")
+    assert "Correction: gazelle." in person.text("article")
+    open_first_hit(person, folder, "gazelle")
+    assert person.sees("mark:text-is('gazelle')")
+
+
+def test_a_japanese_word_of_odd_length_is_marked_whole(person, server, folder):
+    server.write_page("errors.md", "ここでエラー処理を直す。", cwd=folder)
+    open_first_hit(person, folder, "エラー処理")
+    assert "".join(person.page.locator("article mark").all_inner_texts()) == "エラー処理"
+
+
+def test_a_file_changed_by_a_command_is_explained_by_that_turn(person, server, folder):
+    (folder / ".git").rename(folder / "unused")
+    git(server.world, folder, "init", "-qb", "main")
+    (folder / "conf.toml").write_text("timeout = 5\n", "utf-8")
+    git(server.world, folder, "add", "conf.toml")
+    git(server.world, folder, "commit", "-m", "Begin")
+    session = server.world.session(cwd=folder)
+    session.start()
+    session.prompt("Raise the timeout to 30 because the bank is slow")
+    (folder / "conf.toml").write_text("timeout = 30\n", "utf-8")
+    session.shell("sed -i 's/5/30/' conf.toml")
+    session.reply("Raised the timeout to 30 in conf.toml.")
+    session.prompt("Now explain how the cart computes its total")
+    session.reply("It multiplies price by quantity.")
+    session.end()
+    server.world.run("maintain")
+    person.open(folder, "why?path=conf.toml")
+    assert "bank is slow" in person.text() and "cart" not in person.text()
+    person.box("A file").fill("conf.toml:99")
+    assert person.press("Why") and person.box("A file").input_value() == "conf.toml:99"
 
 
 def test_a_link_to_a_heading_lands_on_it(person, server, folder):
@@ -115,7 +187,7 @@ def test_projects_of_one_name_are_told_apart_by_their_folders(person, server):
     for twin in twins:
         person.page.goto(f"{server.url}/web")
         person.page.locator("#projects + ul li", has_text=str(twin)).locator("a").click()
-        assert f"for {twin.parent.name}." in person.text("#tasks")
+        assert f"for {twin.parent.name}." in person.text("#work ~ .rows")
 
 
 def test_an_empty_search_offers_the_other_projects(person, server, shop, folder):
@@ -153,7 +225,8 @@ def test_a_table_in_a_reply_is_not_poured_into_the_days_work(person, server, fol
     server.work(folder, "Check the cases.", f"Here is how they went:\n\n{table}\n\nAll pass now.")
     server.world.run("maintain")
     person.open(folder)
-    assert "All pass now." in person.text() and "|" not in person.text()
+    assert "Answered, with no edits" in person.row("Check the cases.").inner_text()
+    assert "|" not in person.text()
 
 
 def test_an_empty_store_names_the_next_step_that_is_left(person, tmp_path, runtime):
@@ -161,6 +234,9 @@ def test_an_empty_store_names_the_next_step_that_is_left(person, tmp_path, runti
     with Server(world) as empty:
         page = person.page.context.browser.new_page(java_script_enabled=False)
         page.goto(empty.link)
+        assert "No agent was found" in page.inner_text("main")
+        (world.home / ".claude").mkdir()
+        page.reload()
         assert page.inner_text("main code").endswith("install-hooks --apply")
         world.run("install-hooks", "--agent", "claude-code", "--apply")
         page.reload()
@@ -183,6 +259,8 @@ def test_statistics_are_readable_have_totals_and_follow_new_work(person, server,
     session = server.work(folder, "Build it.")
     call = {"tool_name": "Bash", "tool_input": {"command": "make"}, "tool_response": {}}
     session.send("post-tool-use", **call, duration_ms=1_022_038)
+    person.open(folder, "stats")
+    assert "In all: 1 session\n" in person.text()
     for _ in range(2):
         server.work(folder, "Set it up.", agent="codex")
     person.open(folder, "stats")
@@ -192,3 +270,20 @@ def test_statistics_are_readable_have_totals_and_follow_new_work(person, server,
     session.shell("pytest -q", "1 failed", status=1)
     person.page.reload()
     assert "pytest -q" in person.text("#failing_commands + *")
+
+
+def test_tokens_are_counted_by_local_day_and_like_errors_under_what_they_share(
+    person, server, folder
+):
+    evening = datetime.now(UTC).replace(hour=20) - timedelta(days=2)  # the next day in Tokyo
+    claude = Claude(server.world, folder, ago=datetime.now(UTC) - evening)
+    claude.prompt("Build it.")
+    for line in (440, 441):
+        claude.shell("go build", f"resume.go:{line}:42: error: cannot use x", status=1)
+    usage = {"input_tokens": 900, "output_tokens": 40}
+    claude.line("assistant", message={"id": "msg_a", "content": [], "usage": usage})
+    claude.read()
+    person.open(folder, "stats")
+    assert f"{evening + timedelta(days=1):%Y-%m-%d}" in person.text("#tokens_by_day + *")
+    errors = person.text("#recurring_errors + *")
+    assert "cannot use x" in errors and ":44" not in errors

@@ -85,6 +85,7 @@ def test_quick_start_and_licences(release):
     with zipfile.ZipFile(release) as archive:
         for name in ("LICENSE.txt", *(f"licenses/{name}.txt" for name in bundled)):
             assert re.search(rb"(?i)copyright|licen[sc]e", archive.read(name)), name
+        assert b"License for Snowball" in archive.read("licenses/PyStemmer.txt")
         for_tests_only = {f"licenses/{name}.txt" for name in ("pytest", "PyYAML", "pywin32")}
         assert for_tests_only.isdisjoint(archive.namelist())
         quick_start = archive.read("QUICKSTART.txt").decode()

@@ -8,13 +8,14 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import ai_memory
-from tests.support.harness import BINARY, WINDOWS, assert_fits_a_hook
+from tests.support.harness import BINARY, PROGRAM, WINDOWS, assert_fits_a_hook
 from tests.support.mock_provider import MockProvider
 from tests.support.remembering import say
 from tests.support.rust_store import Rust
@@ -73,6 +74,7 @@ CALLS = {
     "mcp": ("", "memory_query"),
     "delete-page": ("--path money.md", "money.md"),
     "remember": ("'Never use floats for money.'", "Remembered"),
+    "reflect": ("--from -", "whole pennies"),
     "suggestions": ("--json", "["),
     "rules": ("--write", "AGENTS.md"),
     "memories": ("", "floats"),
@@ -103,6 +105,7 @@ CALLS = {
     "uninstall": ("--apply", "settings.json"),
 }
 INPUT = {"hook": {"prompt": TASK}, "mcp": rpc("tools/list")}
+INPUT["reflect"] = {"memories": [{"text": "Totals are whole pennies.", "quotes": [TASK]}]}
 STATUS = {"doctor": 1}  # Codex has yet to trust its hooks
 CAN_RUN = {"sync": GIT, "run": not WINDOWS, "continue": not WINDOWS}  # the agent here is a script
 
@@ -160,6 +163,21 @@ def test_serve(world):
         assert server.api("search", q="pennies", project="shop")
         assert "<em>pennies</em>" in server.get("/web/w/default/shop/p/money.md").text
         assert "memory_query" in server.post("/mcp", rpc("tools/list")).text
+
+
+def test_search_finds_other_forms_of_a_word_and_hooks_do_without_the_stemmer(world):
+    world.run("write-page", "--path", "pay.md", "--body", "Оплата проходит через банковскую карту.")
+    assert [hit["path"] for hit in world.json("search", "банковскими", program=BINARY)] == [
+        "pay.md"
+    ]
+    world.run("remember", "Оплата идёт через банк.")
+    world.program = shutil.copytree(world.program.parent, world.folder / "copy") / PROGRAM
+    [stemmer] = world.program.parent.glob("lib-*/Stemmer*")
+    stemmer.unlink()
+    say(world, "Исправь оплату через банк.")
+    assert "Исправь" in world.handoff()
+    assert_nothing_went_wrong(world)
+    assert world.run("search", "банковскими", check=False).returncode  # it was the one in use
 
 
 # Hooks

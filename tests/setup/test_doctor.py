@@ -70,7 +70,7 @@ def test_a_healthy_installation_passes_and_its_memory_is_left_alone(world):
     details = {finding["check"]: finding["detail"] for finding in findings}
     assert set(details) >= {"data directory", "runtime", "codex", "gemini-cli", "hook errors"}
     assert re.search(r"\d+ ms", details["round trip"])
-    assert [agent for agent in details if re.search(r"\d{4}-\d\d-\d\dT", details[agent])] == [
+    assert [agent for agent in details if re.search(r"\d{4}-\d\d-\d\d ", details[agent])] == [
         "claude-code"
     ]
     assert snapshot(world.data / "journal") == before

@@ -78,7 +78,7 @@ def test_the_thing_to_try_works_in_the_same_terminal_and_a_second_init_has_nothi
     last_line = newcomer.run("init", "--yes").stdout.splitlines()[-1]
     assert TASK in in_shell(newcomer, last_line.partition(": ")[2])
     again = in_shell(newcomer, ". ~/.bash_profile; ai-memory init")
-    assert "nothing else to set up" in again and again.endswith(": ai-memory log --all-projects\n")
+    assert "nothing to set up" in again and again.endswith(": ai-memory log --all-projects\n")
 
 
 @posix_only
@@ -117,7 +117,7 @@ def test_the_bare_command_says_what_is_open_and_takes_a_piped_payload_for_a_hook
     assert json.loads(world.run(stdin=json.dumps(payload).encode()).stdout) == {}
     world.session(session_id="one").end()
     opening, task, *_ = world.run().stdout.splitlines()
-    assert opening == "Open in shop:" and TASK in task
+    assert opening == "Unfinished in shop:" and TASK in task
 
 
 def ask_server(world, *words, request, **options):
@@ -134,7 +134,7 @@ def test_a_new_entry_offers_the_core_tools_and_an_old_one_keeps_all(world):
         return {tool["name"] for tool in listed["tools"]}
 
     core, every = tools_after_install(), tools_after_install("--tools", "all")
-    assert len(core) == 8 and core < every and len(every) >= 24
+    assert len(core) == 9 and core < every and len(every) >= 24
     assert tools_after_install() == every
 
 
