@@ -1,5 +1,6 @@
 """Make docs/screenshot.png from made-up sessions: `python -m ci.release.screenshot`."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -45,7 +46,15 @@ def work(world: World) -> None:
     gemini.reply("`verify()` checks the HMAC. Replayed events are not rejected yet.")
     gemini.prompt("Reject those as well.")
     gemini.hit_limit()
+    world.pass_time(minutes=6)
+
+    codex = world.session("codex")
+    codex.prompt("Add VAT to the invoices. I'd like a PR when you are through.")
+    codex.edit("src/invoice.py")
+    codex.hit_limit()
     world.pass_time(minutes=2)
+    found = {"kind": "rule", "text": "Open a PR when you finish.", "quotes": ["I'd like a PR"]}
+    world.run("reflect", "--from", "-", stdin=json.dumps({"memories": [found]}).encode())
     world.run("maintain")
 
 
@@ -56,7 +65,7 @@ def main() -> None:
         work(world)
         with chromium() as browser, Server(world) as server:
             page = Person(browser, server, script=True).page
-            page.set_viewport_size({"width": 1040, "height": 960})
+            page.set_viewport_size({"width": 1040, "height": 1054})
             page.goto(f"{server.url}/web/w/default/shop")
             page.evaluate(AS_INSTALLED, str(world.folder))
             page.screenshot(path=ROOT / "docs" / "screenshot.png")

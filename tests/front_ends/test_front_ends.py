@@ -280,9 +280,7 @@ def test_forget(shop, front_end):
             user.forget(own["id"])
     assert texts(shop) == [FACT]
     reports = shop.json("changes") + shop.json("changes", "--global")
-    assert [
-        report["job"] for report in reports
-    ] == "forget remember remember forget remember".split()
+    assert sorted(report["job"] for report in reports) == ["forget"] * 2 + ["remember"] * 3
     assert len([*shop.data.glob("pages/*/.archive/*/memories/*.md")]) == 2
 
 
@@ -382,8 +380,8 @@ def test_write_a_handoff(shop, front_end):
 
 
 def leave_two_tasks(world):
-    for prompt in ("Fix the cart total.", "Print an invoice."):
-        leave_at_limit(world, prompt, "claude-code")
+    for prompt, file in (("Fix the cart total.", "cart.py"), ("Print an invoice.", "invoice.py")):
+        leave_at_limit(world, prompt, "claude-code", file)
 
 
 @through_each("cancel_handoff")

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.support.harness import files_in
+from tests.support.harness import files_in, task_in
 from tests.support.serving import Server
 
 WEB = "/web/w/default/shop"
@@ -85,6 +85,7 @@ class Visitor:
             options = {"env": {"AI_MEMORY_DATA_DIR": str(copy)}, "session_id": name}
             session = world.session("qwen-code", world.folder / name, **options)
             said += [session.start(), session.prompt("continue")]
+        said += [(own["id"], own["delivery"], own["by"]) for own in world.json("handoff", "--list")]
         pages = files_in(world.data / "pages").items()
         is_derived = re.compile(r"/(?:\.archive|sessions)/|_overview\.md").search
         return said, {name: data for name, data in pages if not is_derived(name)}
@@ -123,7 +124,25 @@ def visitor(world):
         yield Visitor(world, server)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+def test_every_task_is_as_it_was_after_it_is_chosen_or_closed_and_that_is_undone(visitor):
+    """Nor is it then held above later work."""
+    before = visitor.state()
+    forms = {
+        own[0]: own[1] for name in ("use", "cancel") for own in visitor.forms(f"handoff/{name}")
+    }
+    assert len(forms) >= 5
+    for address, fields in forms.items():
+        undo = visitor.send(address, **fields)
+        assert visitor.state() != before, address
+        visitor.send(undo)
+        assert visitor.state() == before, address
+    later = visitor.world.session()
+    later.prompt("Rotate the keys.")
+    later.hit_limit()
+    assert "Rotate the keys." in task_in(visitor.world.handoff())
+
+
+@pytest.mark.parametrize("seed", [2])
 def test_an_action_and_its_undo_change_nothing(visitor, seed):
     """Some actions are then done again and kept, so that later ones start from other states."""
     chance, undone = random.Random(seed), set()

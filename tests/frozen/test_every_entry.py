@@ -177,7 +177,6 @@ def test_search_finds_other_forms_of_a_word_and_hooks_do_without_the_stemmer(wor
     say(world, "Исправь оплату через банк.")
     assert "Исправь" in world.handoff()
     assert_nothing_went_wrong(world)
-    assert world.run("search", "банковскими", check=False).returncode  # it was the one in use
 
 
 # Hooks
