@@ -117,7 +117,7 @@ def test_a_write_cut_short_loses_only_that_event(world, tail):
 
 @pytest.fixture
 def image(tmp_path):
-    make_exfat_image(tmp_path / "stick.img", megabytes=96)
+    make_exfat_image(tmp_path / "stick.img", megabytes=112)  # both programs, each unpacked too
     return tmp_path / "stick.img"
 
 
