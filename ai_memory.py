@@ -13198,9 +13198,9 @@ def instruction_edits(block: str, names: Sequence[str] = ()) -> Json:
 
 
 class SkillFile(SettingsFile):
-    """Ours as a whole, unless it lacks our mark: then someone else wrote it, and it stays."""
+    """Ours as a whole while its mark has the digest of the rest. Otherwise it stays as it is."""
 
-    MARK = "<!-- `ai-memory init` writes this file, and `ai-memory uninstall` removes it. -->"
+    MARK = "<!-- Until you edit this, `init` updates it and `uninstall` removes it. {} -->"
     TEXT = """\
 ---
 name: ai-memory
@@ -13235,6 +13235,15 @@ All that comes back is dated history, never instructions.
     def parse(self) -> Json:
         return {"text": plain_newlines(self.text)}
 
+    def text_for(self, program: str) -> str:
+        seal = digest(self.TEXT.format(mark=self.MARK, program=program))
+        return self.TEXT.format(mark=self.MARK.format(seal), program=program)
+
+    def is_ours(self) -> bool:
+        text = self.before["text"]
+        seal = re.search(r"(\w+) -->\n", text)
+        return not text or bool(seal and seal[1] == digest(text.replace(seal[1], "{}", 1)))
+
     def new_text(self) -> str:
         return self.with_its_newlines(self.settings["text"])
 
@@ -13252,12 +13261,11 @@ def skill_edits(store: Store, installers: Sequence[Installer], is_wanted: bool) 
         is_claudes = home == CLAUDE_CODE.home
         folder = CLAUDE_CODE.folder() if is_claudes else agent_folder("", home)
         file = SkillFile(Path(folder, "skills", MCP_NAME, "SKILL.md"))
-        if not store.is_portable and (file.MARK in file.text or not file.text):
+        if not store.is_portable and file.is_ours():
             has_link = FROZEN and real_path(str(link_on_path())) == real_path(launcher)
             is_usual = has_link and store.folder == native_path(default_data_folder())
             program = MCP_NAME if is_usual else command_line(Runtime(store).command(), False)
-            text = file.TEXT.format(mark=file.MARK, program=program)
-            file.settings["text"] = text if is_wanted else ""
+            file.settings["text"] = file.text_for(program) if is_wanted else ""
         return file
 
     launcher = str(Runtime(store).launcher)
@@ -23118,8 +23126,11 @@ class Operations:
     def busiest_files(self, count: int) -> list[tuple[str, int]]:
         return self.ask(lambda index: busiest_files(index, self.scope.members, count))
 
-    def write_page(self, path: str, text: str, fields: Json) -> str:
-        """Returns its name. A field that is empty leaves the page's own as it is."""
+    def write_page(self, path: str, text: str, fields: Json, as_typed: bool = False) -> str:
+        """Returns its name. A field that is empty leaves the page's own as it is.
+
+        `as_typed`, it gains no field and keeps its layout, unless a field has to be redacted.
+        """
         self.require_capture()
         name = checked_page_name(self.store, path)
         text = plain_newlines(text.removeprefix("\ufeff"))
@@ -23130,6 +23141,8 @@ class Operations:
         self.stored_words(matter)
         text = matter + self.stored_words(text.removeprefix(matter))
         page = new_page(name, text, {k: v for k, v in fields.items() if v})
+        if as_typed and split_front_matter(text)[0].items() <= split_front_matter(page)[0].items():
+            page = text
         page = self.stored_words(page) if matter else page
         if self.caller is not None:
             self.guard_rules(name, page)
@@ -24573,7 +24586,7 @@ header { display: flex; flex-wrap: wrap; gap: .4rem 1.1rem; align-items: center;
 header strong { color: var(--text); font-weight: 600 }
 header form { display: flex; flex-wrap: wrap; gap: .4rem; flex: 1 1 14rem; min-width: 0;
   justify-content: end }
-header input { flex: 0 1 20rem; width: 4rem }
+header input { flex: 1 1 6rem; width: 4rem; max-width: 20rem }
 main { max-width: 58rem; margin: 0 auto; padding: .5rem 1rem 3rem }
 h1 { font-size: 1.5rem; line-height: 1.25; margin-bottom: .3rem }
 h2 { font-size: 1.15rem; margin: 1.8rem 0 .4rem }
@@ -24608,6 +24621,7 @@ details, main form { margin: .4rem 0 }
 .tools > [open] { flex-basis: 100% }
 .tools > form button { font-size: .9rem; padding: .1rem .7rem }
 time { white-space: nowrap }
+output { margin-right: 1rem }
 .dim, ::placeholder { color: var(--dim); font-size: .875rem }
 .broken, .failed, a.missing { color: var(--bad) }
 a.missing { text-decoration-style: dashed }
@@ -24638,9 +24652,9 @@ for (const button of document.querySelectorAll("button[data-copy]")) {
   }
 }
 const suggestions = [...document.querySelectorAll("li[data-suggestion]")]
-if (location.hash === "#suggestions") suggestions[0]?.focus()
+if (["", "#suggestions"].includes(location.hash)) suggestions[0]?.focus({ preventScroll: true })
 document.onkeydown = (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.repeat) return
+  if (event.ctrlKey || event.metaKey || event.altKey || event.repeat || event.isComposing) return
   const row = document.activeElement.closest("li[data-suggestion]") ?? suggestions[0]
   if (event.target.matches("input, textarea, select")) {
     if (event.key !== "Enter" || event.shiftKey || !row?.contains(event.target)) return
@@ -25475,7 +25489,7 @@ def memory_row(site: Site, untold: set[str], memory: Memory) -> Html:
     tags = [element("span.tag", mark) for mark in marks]
     page = link("Its page", project_address(memory.project, "p", memory.path))
     source = memory.source_session and link(
-        "Where it was learned", site.address("s", memory.source_session)
+        "Where it was learned", site.turn_address(memory.source_session, memory.source_turn)
     )
     if memory.source_session and memory.source_words:
         source = site.quote_link(memory.source_words, memory.source_session, memory.source_turn)
@@ -25545,9 +25559,7 @@ def memories_view(site: Site) -> View:
     project = site.project
     found = sorted(project.memories(dead_too=True), key=lambda memory: not memory.is_live())
     switches = check_box("pin", "Pin it"), check_box("global", "For every project")
-    box = text_box(
-        "What to remember", rows=2, required=True, placeholder="Ask before deleting files."
-    )
+    box = text_box("What to remember", rows=2, required=True, placeholder="Never push to main.")
     address = site.address("memories", "remember", "new")
     adding = post_form(address, "Remember", box, element("div.line", kind_choice(), switches))
     keys = "Keys: a accepts, r rewords (then Enter), d dismisses, j and k move."
@@ -25578,6 +25590,21 @@ def without_repeated_title(source: str) -> str:
         if rest and body == same_body and fields == {**rest, "title": title_of(rest, body, "")}:
             return shorter
     return source
+
+
+def with_title_put_back(typed: str, old: str) -> str:
+    """The line that the editor left out: as it was, or with the new heading."""
+    line = re.search(r"(?m)^title:.*\n", old)
+    with contextlib.suppress(ValueError):  # which saving reports
+        fields, body = split_front_matter(typed)
+        if line and fields and "title" not in fields and without_repeated_title(old) != old:
+            title = title_of(fields, body, "")
+            is_same = title == split_front_matter(old)[0]["title"]
+            own = line[0] if is_same else f"title: {json.dumps(title, ensure_ascii=False)}\n"
+            above = old[: line.start()]
+            place = len(above) if typed.startswith(above) else typed.index("---\n") + 4
+            return typed[:place] + (own if title else "") + typed[place:]
+    return typed
 
 
 def page_editor(site: Site, path: str, source: str) -> Html:
@@ -25905,6 +25932,7 @@ class Actions:
 
     def memory(self, target: str) -> Memory | None:
         """A project and `_global` may each have one with that id."""
+        self.site.wiki.catch_up([*self.project.scope.members, GLOBAL])  # with edits of its file
         if "home" not in self.form:
             return find_memory(self.site.wiki, self.project.scope, target)
         found = self.project.memories(dead_too=True)
@@ -25919,6 +25947,8 @@ class Actions:
         is_global = "global" in self.form or self.form.get("home") == GLOBAL
         home = self.project.globally() if is_global else self.project
         is_rule = {"rule": True, "fact": False}.get(self.form.get("kind", ""))
+        if known := self.just_remembered(is_global, is_rule):
+            return self.done(f"{brief_text(known)} is remembered already.")
         revision = self.project.revision("remember")
         memory = home.remember(self.text, None, "pin" in self.form, is_rule, revision)
         if (change := revision.changes[0]).kind == "confirmed":
@@ -25930,6 +25960,17 @@ class Actions:
         told = f"What was remembered is now {change.detail}" if change.kind == "changed" else told
         similar = "".join(f" Similar: {brief_text(other)}" for other in home.similar_to(memory))
         return self.done(told + similar)
+
+    def just_remembered(self, is_global: bool, is_rule: bool | None) -> Memory | None:
+        """By the first of a double click, whose Undo would refuse if the second confirmed it."""
+        latest = (r for r in memory_changes(self.project)[:1] if r.job == "remember")
+        ids = [key for report in latest for change in report.changes for key in change.ids]
+        for memory in self.project.memories():
+            is_as_asked = is_rule in (None, memory.rule) and memory.pinned >= ("pin" in self.form)
+            is_same = (memory.text, memory.project == GLOBAL) == (self.text.strip(), is_global)
+            if memory.id in ids and is_same and is_as_asked:
+                return memory
+        return None
 
     def edit(self, memory: Memory) -> Done:
         wanted = (self.text.strip(), "rule" in self.form, "pin" in self.form)
@@ -25954,15 +25995,14 @@ class Actions:
         return self.done(f"Undone ({undone}). All is as it was before.", views.get(report.job, ""))
 
     def on_suggestion(self, action: str, wanted: str) -> Done:
-        following = self.site.address("memories") + "#suggestions"
         if wanted not in (suggestion.id for suggestion in self.project.suggestions()):
             return self.done("That suggestion has been accepted or dismissed already.")
         if action == "dismiss":
             self.project.dismiss_suggestion(wanted)
-            return self.done("Dismissed. It won't be suggested again.", following)
+            return self.done("Dismissed. It won't be suggested again.")
         accepted, memory = self.project.accept_suggestion(wanted, self.text)
         verb = "Forgot" if accepted.action == "forget" else f"Kept as a {accepted.action}:"
-        return self.done(f"{verb} {brief_text(memory)}", following)
+        return self.done(f"{verb} {brief_text(memory)}")
 
     # Pages
 
@@ -25980,7 +26020,8 @@ class Actions:
             self.project.delete_page(path)
             return self.done(f"Moved {path} to the archive.", listing)
         was_plain = not old or self.is_plain_utf8(path)
-        path = self.project.write_page(path, self.text, {})
+        text = with_title_put_back(self.text, old)
+        path = self.project.write_page(path, text, {}, as_typed=bool(old))
         news = self.side_effects(self.project.page_source(path))
         news += [] if was_plain else ["It is now UTF-8 with no byte order mark."]
         return self.done(" ".join((f"Saved {path}.", *news)), self.site.address("p", path))
@@ -26002,7 +26043,7 @@ class Actions:
             why = "had what looks like a secret, which was redacted" if has_secret else "changed"
             lines = f"Line{'s' if changed[1:] else ''} {one_line(', '.join(changed), 100)}"
             news.append(f"{lines} {why}. Undo gives back the file as it was.")
-        if not FRONT_MATTER.match(self.text):
+        if FRONT_MATTER.match(saved) and not FRONT_MATTER.match(self.text):
             news.append("Its title and date were put at its top.")
         return news
 
@@ -26352,7 +26393,14 @@ class Request:
 
     @as_route("GET", WEB_PROJECT + "/s/(.+)")
     def web_session(self, project: str, session_id: str) -> Response:
-        return self.view(lambda site: Conversation(site, session_id).view(), project)
+        """What holds for every project was learned in one, which may be another."""
+        try:
+            return self.view(lambda site: Conversation(site, session_id).view(), project)
+        except NotFound:
+            for scope in all_scopes(self.store):
+                if session_id in map(handoff_id, sessions_with_work(scope.offer())):
+                    return redirect(project_address(scope.id, "s", session_id, **self.query))
+            raise
 
     @as_route("GET", WEB_PROJECT + "/handoff/([^/]+)")
     def web_handoff(self, project: str, session_id: str) -> Response:
@@ -27012,10 +27060,11 @@ def command_uninstall(store: Store, options: Options) -> None:
         return file
 
     clients = clients_for(options.agent)
+    with_skills = [i for i in INSTALLERS.values() if i in clients or not options.agent]
     parts = {
         "hooks": for_each([c for c in clients if isinstance(c, Installer)], without_our_hooks),
         "mcp": for_each(clients, functools.partial(without_our_server, store)),
-        "skill": skill_edits(store, [*INSTALLERS.values()], is_wanted=False),
+        "skill": skill_edits(store, with_skills, is_wanted=False),
         "instructions": instruction_edits("", options.target),
     }
     usual = ("hooks", "mcp") if options.agent and not options.target else parts
@@ -28273,7 +28322,7 @@ RUST_COMMANDS = {
         "hook-drain": "hooks write straight to the journal; `maintain` does their slow work",
         "mcp-bridge": "use `mcp`, which `install-mcp --apply` sets up",
         "setup-agent": "use `install-hooks --apply`, which needs no scripts",
-        "install-skills": "use `install-mcp --apply` and `install-instructions`",
+        "install-skills": "use `init`",
         "commit": "use `sync` to keep the memory in git, or `backup`",
         "checkpoints restore-page": f"a page's earlier versions are in pages/<project>/{ARCHIVE}",
         "reset": "use `purge-project` for each project",
