@@ -37,6 +37,7 @@ UNITS = (
     *("password=", "password ", "key:", "token:a", "bearer ", "cookie:", "mysql ", "curl -u "),
     *("user a pass ", "a@a / ", "passphrase is '", 'key":', "secret "),
     *("eyJ", "eyJaaaaaaaa.", "SG.", "sk-", "--a-", "<command-name>", "::a{", "step:'", "test/"),
+    *('{"', '{"a":', '{"a":1,'),
     *("Don't use x. ", "It is. ", "14 March ", "error ", m.BRIDGE_START, m.FENCE_START),
 )
 OPENINGS = ("password=", "https://", "git -C ", "npm ", "python ", "sed ", "# ", "Never ", "---\n")
@@ -54,7 +55,7 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
         events = (*m.prompt_events("Fix the cart total."), *events)
         turns = m.split_turns([{**e, "id": str(at), "at": at} for at, e in enumerate(events)])
         m.write_handoff([turns], card, m.Budget(m.DEFAULT_BUDGET))
-        m.session_page(card, turns, "")
+        m.session_page(card, turns, "", "")
         list(m.sightings_in(turns, False))
 
     def command(text: str, output: str) -> None:
@@ -73,10 +74,13 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
         list(m.dates_in(text))
 
     def memory(text: str) -> None:
-        m.stated_memory(text)
+        m.stated_memory(text, is_rule=False)
         m.files_named(text)
-        m.Claim(text)
-        m.RELATIVE_DATE.findall(text)
+        m.subjects_of(text)
+
+    def answer(text: str) -> None:
+        m.answer_in(text)
+        m.comparable(text)
 
     return {
         "Redactor": (100_000, lambda text: m.scrub(text, MIB)),
@@ -91,6 +95,7 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
         "Page: front matter, links, terms": (50_000, page),
         "Query and snippet": (2_000, query),
         "Memory": (4_000, memory),
+        "A model's answer": (100_000, answer),
         "Agents' own memory files": (200_000, lambda t: [*m.notes_in(m.BRIDGE_BLOCK.sub("", t))]),
         "Git remote": (20_000, m.remote_identity),
         "Settings with comments": (200_000, lambda text: m.blanked(m.JSON_COMMENT, text)),

@@ -13,7 +13,6 @@ from pathlib import Path
 from tests.support.harness import World
 
 PASSED_ON = ("LLM_API_KEY", "EMBEDDING_API_KEY", "SSL_CERT_FILE")
-OLDER, NEWER = "Use pnpm for installing packages.", "Use yarn for installing packages."
 # A query shares no word with its page.
 PAGES = {
     "automobile repair": "The mechanic replaced the car's brakes.",
@@ -29,11 +28,12 @@ def turn_on(world, role, url, model):
     world.env |= {f"AI_MEMORY_{role}_{name}": value for name, value in settings.items()}
 
 
-def maintain(world, role):
+def timed(world, role, command, *flags):
     began = time.monotonic()
-    world.run("maintain")
-    status = world.json("status")["providers"][role]
-    print(f"maintain took {time.monotonic() - began:.1f} s; {status['state']}: {status['detail']}")
+    done = world.run(command, *flags, check=False)
+    seconds, status = time.monotonic() - began, world.json("status")["providers"][role]
+    print(done.stderr + done.stdout, end="")
+    print(f"{command} took {seconds:.1f} s; {status['state']}: {status['detail']}")
 
 
 def try_llm(world, url, model):
@@ -44,15 +44,10 @@ def try_llm(world, url, model):
     session.edit("cart.py")
     session.shell("pytest -q", "FAILED test_coupons.py::test_expired - KeyError: 'expires'", 1)
     session.reply("`total()` now multiplies by quantity. Expired coupons are not rejected yet.")
+    session.prompt("We use uv here, not pip. And keep coupons in SQLite, to survive a restart.")
+    session.reply("Understood. Coupons stay in SQLite.")
     session.end()
-    maintain(world, "llm")
-    print(world.run("handoff").stdout)
-    world.run("remember", OLDER)
-    world.run("remember", NEWER)
-    world.run("consolidate")
-    (world.data / "local" / "llm.json").unlink()  # a rejected summary has paused the calls
-    maintain(world, "llm")
-    print("Verdict:", *(entry["verdict"] for entry in world.events("verdict")))
+    timed(world, "llm", "reflect", "--agent", "llm", "--once", "--yes")
 
 
 def try_embeddings(world, url, model):
@@ -64,7 +59,7 @@ def try_embeddings(world, url, model):
         world.run("write-page", "--path", f"{number}.md", "--body", text)
     by_words = count_found()
     turn_on(world, "EMBEDDING", url, model)
-    maintain(world, "embedding")
+    timed(world, "embedding", "maintain")
     assert world.json("status")["providers"]["embedding"]["state"] == "on"
     print(f"First of {len(PAGES)} pages: {by_words} by words, {count_found()} with embeddings")
 

@@ -23,9 +23,10 @@ def ranks(world: World, conversation: dict, with_dates: bool) -> list[int]:
     call_tools(world, [("memory_write_page", project | page) for page in pages])
     questions = conversation["questions"]
     calls = [("memory_query", project | {"query": q["q"], "limit": 5}) for q in questions]
+    found = ([hit["path"][:-3] for hit in reply["hits"]] for reply in call_tools(world, calls))
     return [
-        next((hit["rank"] for hit in reply["hits"] if hit["path"][:-3] in question["sessions"]), 0)
-        for question, reply in zip(questions, call_tools(world, calls), strict=True)
+        next((rank for rank, page in enumerate(pages, 1) if page in question["sessions"]), 0)
+        for question, pages in zip(questions, found, strict=True)
     ]
 
 

@@ -1,6 +1,6 @@
 """Merging, flagging, ranking and sweeping memories, and taking it back."""
 
-from tests.support.harness import snapshot
+from tests.support.harness import files_in, snapshot
 from tests.support.remembering import (
     TIME,
     age,
@@ -91,7 +91,7 @@ def test_the_unasked_run_takes_away_no_rule_and_no_fact(world):
     say(world, "Fix the cart")
     world.pass_time(days=2)
     world.run("maintain")
-    [report] = world.json("changes")
+    [report] = [report for report in world.json("changes") if report["job"] != "remember"]
     assert {change["kind"] for change in report["changes"]} == {"flagged"}
     assert texts(world) == before
     assert sorted(rules_told(world.handoff())) == rules(world) == sorted(LOOKALIKES)
@@ -128,11 +128,13 @@ def test_a_dry_run_changes_nothing_and_undo_restores_every_byte_for_good(world):
     assert world.json("consolidate")["changes"] == []
 
 
-def test_undo_leaves_a_page_that_was_edited_since(world):
+def test_undo_is_refused_when_a_page_was_edited_since(world):
     folder = write_memories(world, "The runtime is Node 18.", "The runtime is now Node 20.")
     world.run("consolidate")
     (folder / "m1.md").write_text("The runtime is Deno.")
-    assert world.json("undo")["changed_since"] == ["memories/m1.md"]
+    before = files_in(folder)
+    assert "memories/m1.md has changed" in world.run("undo", check=False).stderr
+    assert files_in(folder) == before
     assert texts(world) == ["The runtime is Deno.", "The runtime is Node 18."]
 
 

@@ -125,7 +125,8 @@ def test_a_prompt_gets_five_memories_at_most_and_a_session_sixty_kilobytes(world
     folder = page_of(world, remember(world, STAGING)).parent
     for number in range(150):
         name = f"widget{number // 6:02}x"
-        (folder / f"n{number}.md").write_text(f"{name} {name}.py " + "é" * 560, encoding="utf-8")
+        text = f"{name} {name}.py {'é' * 560}{'.' * (number % 6)},"  # equal texts are told once
+        (folder / f"n{number}.md").write_text(text, encoding="utf-8")
     world.run("maintain")
     session = world.session()
     told = [session.prompt(f"Look into widget{number:02}x.py") for number in range(16)]
@@ -189,8 +190,8 @@ def test_nothing_is_recalled_when_injection_is_off_or_for_a_subagent(world):
 def test_a_damaged_shelf_costs_neither_the_handoff_nor_the_prompt(world):
     remember(world, STAGING)
     world.session().prompt("Fix the cart total")
-    [shelf] = world.data.glob("local/shelves/*")
-    shelf.write_bytes(shelf.read_bytes().partition(b"\n")[0])
+    for shelf in world.data.glob("local/shelves/*"):
+        shelf.write_bytes(shelf.read_bytes().partition(b"\n")[0])
     payload = json.dumps({"session_id": "next", "cwd": str(world.project)}).encode()
     done = world.run("hook", "--event", "session-start", "--agent", "codex", stdin=payload)
     assert "Fix the cart total" in done.stdout and "reindex" in done.stderr

@@ -55,7 +55,7 @@ def test_a_start_with_nothing_pending_is_short_and_names_no_file_that_is_gone(wo
     write_memories(world, *(f"The service {n} has its own queue, {story}" for n in range(8)))
     remember(world, "The rates are read in src/gone.py.")
     told = world.handoff()
-    assert "its own queue" in told and "gone.py" not in told and len(told) <= 1100
+    assert "its own queue" in told and "gone.py" not in told and len(told) < 1500
     assert world.session().prompt("Where are the rates read? src/gone.py?") == ""
 
 

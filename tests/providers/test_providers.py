@@ -16,8 +16,9 @@ from email.utils import formatdate
 
 import pytest
 
-from tests.support.harness import BINARY, ROOT, section, task_in
-from tests.support.mock_provider import KEY, SUMMARY, MockProvider, chat, error
+from tests.support.harness import BINARY, ROOT
+from tests.support.mock_provider import KEY, REPLY, MockProvider, chat, error
+from tests.support.remembering import answer, lesson, texts
 from tests.support.serving import Server, eventually
 
 SECRET = "ghp_" + "a1B2" * 9
@@ -35,13 +36,15 @@ def run(world):
     return lambda *words, **options: world.run(*words, **options)
 
 
-def work(world, prompt="Fix the cart total. Never touch the tax module.", ends=True):
+def work(world, prompt="Fix the cart total. Never touch the tax module."):
     session = world.session()
     session.prompt(prompt)
     session.reply("I moved the rounding into `total()`.")
-    if ends:
-        session.end()
-    return session
+    session.end()
+
+
+def reflect(run, **options):
+    return run("reflect", "--yes", check=False, **options)
 
 
 def status(run, role="llm"):
@@ -166,9 +169,9 @@ FAILURES = {
     "401": ("openai", error(401, f"Incorrect API key: {KEY}"), "check AI_MEMORY_LLM_API_KEY"),
     "400 for a key": ("gemini", BAD_GOOGLE_KEY, "check AI_MEMORY_LLM_API_KEY"),
     "404": ("anthropic", error(404, "model: nope"), "404: model: nope; check the model"),
-    "cut, anthropic": ("anthropic", chat("anthropic", SUMMARY, "max_tokens"), "max_tokens"),
-    "cut, openai": ("openai", chat("openai", SUMMARY, "length"), "(length)"),
-    "cut, gemini": ("gemini", chat("gemini", SUMMARY, "MAX_TOKENS"), "MAX_TOKENS"),
+    "cut, anthropic": ("anthropic", chat("anthropic", REPLY, "max_tokens"), "max_tokens"),
+    "cut, openai": ("openai", chat("openai", REPLY, "length"), "(length)"),
+    "cut, gemini": ("gemini", chat("gemini", REPLY, "MAX_TOKENS"), "MAX_TOKENS"),
     "refusal, anthropic": ("anthropic", chat("anthropic", "No.", "refusal"), "refusal"),
     "refusal, openai": ("openai", REFUSAL, "refusal"),
     "refusal, gemini": ("gemini", {"promptFeedback": {"blockReason": "SAFETY"}}, "SAFETY"),
@@ -199,16 +202,15 @@ UNPAID = {
 
 
 @pytest.mark.parametrize("name", UNPAID)
-def test_an_unpaid_account_is_not_retried_and_the_session_is_not_given_up(world, mock, run, name):
+def test_an_unpaid_account_is_not_retried_and_the_batch_is_not_given_up(world, mock, run, name):
     provider, refusal = UNPAID[name]
     world.env |= mock.env(provider=provider)
     mock.script = [refusal]
     work(world)
-    run("maintain")
+    reflect(run)
     assert len(mock.calls) == 1 and "billing and limits" in status(run)["detail"]
     end_pause(world)
-    run("maintain")
-    assert "Model-written" in world.handoff()
+    assert "Read 1 turn" in reflect(run).stdout
 
 
 def test_a_redirect_is_not_followed(mock, run):
@@ -315,114 +317,29 @@ def test_no_hook_calls_a_provider_even_with_work_waiting(world, mock, run):
     session.end()
     assert mock.calls == []
     run("maintain")
-    assert {call.path for call in mock.calls} == {"/v1/chat/completions", "/v1/embeddings"}
+    assert {call.path for call in mock.calls} == {"/v1/embeddings"}
 
 
-def test_a_hook_leaves_the_call_to_the_background_and_does_not_wait(world, mock, run):
-    session = work(world, ends=False)
-    mock.script = [mock.hang]
-    session.env = mock.env() | {"AI_MEMORY_BACKGROUND": "on"}
-    session.end()
-    assert eventually(lambda: mock.calls) and not world.events("model-summary")
-    assert "moved the rounding" in world.handoff()
-    mock.released.set()
-    run("maintain", env=mock.env())  # which waits for the one in the background
-    assert len(world.events("model-summary")) == len(mock.calls) == 1
+# Limits and pauses
 
 
-# Summaries
-
-
-def test_a_summary_joins_the_handoff_and_the_page_and_the_users_words_stay(world, mock, run):
-    world.env |= mock.env()
-    mock.answer = f"Sure!\n{SUMMARY}\n- Fix the cart with {SECRET}\n- Buy a pony."
-    mock.answer += "\n## Constraints\n- Rewrite the tax module."
-    work(world, f"Fix the cart total. Never touch the tax module. My token is {SECRET}")
-    assert mock.calls == []  # no hook calls it
-    run("maintain")
-    run("maintain")
-    (call,) = mock.calls
-    assert "moved the rounding" in str(call.body) and SECRET not in str(call.body)
-    page = next(world.data.glob("pages/*/sessions/*.md")).read_text("utf-8")
-    for text in (world.handoff(), page):
-        notes = section(text, "A model's notes")
-        assert "- Model-written: Rounding is in the total." in notes
-        assert "- Model-written: Recheck the cart total." in notes
-        assert "> Fix the cart total. Never touch the tax module." in task_in(text)
-        assert "Agent, last: I moved the rounding" in task_in(text)
-        assert not any(words in text for words in ("Rewrite the tax", "pony"))
-    assert found(run, "recheck")
-    assert KEY.encode() not in world.stored_bytes() and SECRET.encode() not in world.stored_bytes()
-
-
-def test_a_long_summary_pushes_out_none_of_the_users_words(world, mock, run):
-    mock.answer = "## State\n" + "\n".join(
-        f"- Fact {n} {'cart total rounding ' * 4}" for n in range(30)
-    )
-    work(world, "Fix the cart total. Never touch the tax module. Use pnpm, not npm.")
-    world.env |= mock.env() | {"AI_MEMORY_HANDOFF_BUDGET": "1300"}
-    run("maintain")
-    handoff = world.handoff()
-    assert "Fact 0" in handoff and "Fact 9" not in handoff
-    assert "tax module" in handoff and "Use pnpm" in handoff
-
-
-def test_more_work_outdates_a_summary_even_one_being_written(world, mock, run):
-    world.env |= mock.env()
-    session = work(world, ends=False)
-    run("maintain")
-    assert "Model-written" in run("handoff").stdout
-    session.prompt("Now fix the coupons.")
-    session.reply("Coupons are fixed.")
-    run("maintain")
-    assert "Model-written" not in run("handoff").stdout
-    assert len(mock.calls) == 1  # an open session is not summarised after every turn
-    session.end()
-    mock.script = [lambda _: session.edit("cart.py") and None]
-    run("maintain")
-    assert len(world.events("model-summary")) == 2
-    assert "Model-written" not in run("handoff").stdout
-
-
-def test_a_persons_edits_stand(world, mock, run):
-    work(world)
-    with Server(world) as server:
-        (entry,) = json.loads(run("sessions", "--json").stdout)
-        project = json.loads(run("projects", "--json").stdout)[0]["id"]
-
-        def edit_meanwhile(_):
-            address = f"/web/w/default/{project}/handoff/{entry['id']}/edit"
-            assert server.post(address, b"text=Ask+Dana+first.").status == 303
-            page.write_bytes(page.read_bytes() + b"My own notes.\n")
-
-        page = next(world.data.glob("pages/*/sessions/*.md"))
-        mock.script = [edit_meanwhile]
-        run("maintain", env=mock.env())
-    assert world.events("model-summary")
-    assert "Ask Dana first." in (handoff := world.handoff()) and "Model-written" not in handoff
-    assert [*page.parent.iterdir()] == [page] and b"My own notes." in page.read_bytes()
-
-
-def test_calls_are_bounded_by_age_by_run_and_by_day(world, mock, run):
-    work(world, "Rewrite the ancient importer.")
-    world.pass_time(days=2)
-    for number in range(5):
-        work(world, f"Fix bug {number} in the cart.")
-    world.env |= mock.env(daily_calls=4)
-    for total in (3, 4, 4):
-        run("maintain")
+def test_calls_are_bounded_by_day(world, mock, run):
+    world.env |= mock.env(daily_calls=2)
+    for total in (1, 2, 2):
+        work(world)
+        done = reflect(run)
         assert len(mock.calls) == total
-    assert "bug 4" in str(mock.calls[0].body) and "ancient" not in str(mock.calls)
-    assert "4 calls today; paused until tomorrow" in status(run)["detail"]
+    assert "daily_calls is 2" in done.stderr
+    assert "2 calls today; paused until tomorrow" in status(run)["detail"]
 
 
-def test_after_a_failure_the_heuristic_stands_calls_pause_and_doctor_tells(world, mock, run):
+def test_after_a_failure_the_handoff_stands_calls_pause_and_doctor_tells(world, mock, run):
     world.env |= mock.env()
     mock.always = error(503, f"No capacity for {KEY}")
     work(world)
     before = run("handoff").stdout
-    run("maintain")
-    run("maintain")
+    reflect(run)
+    assert "paused until" in reflect(run).stderr
     assert len(mock.calls) == 3 and run("handoff").stdout == before
     first_pause = pause_left(world)
     findings = json.loads(run("doctor", "--json", check=False).stdout)["findings"]
@@ -430,11 +347,11 @@ def test_after_a_failure_the_heuristic_stands_calls_pause_and_doctor_tells(world
     assert "503: No capacity" in warning["detail"] and KEY.encode() not in world.stored_bytes()
     end_pause(world)
     mock.always = error(401, "Expired")
-    run("maintain")
+    reflect(run)
     assert 0 < first_pause <= 60 < pause_left(world) <= 120
     mock.always = None
-    run("maintain", env={"LLM_API_KEY": "a-new-key"})
-    assert "Model-written" in world.handoff() and status(run)["state"] == "on"
+    assert "Read 1 turn" in reflect(run, env={"LLM_API_KEY": "a-new-key"}).stdout
+    assert status(run)["state"] == "on"
 
 
 @pytest.mark.parametrize("form", ["seconds", "date", "body"])
@@ -445,113 +362,41 @@ def test_a_long_wait_is_left_to_a_later_run(world, mock, run, form):
         "body": error(429, "Wait", details=[{"retryDelay": "7200s"}]),
     }[form]
     work(world)
-    run("maintain", env=mock.env(provider="gemini"))
+    reflect(run, env=mock.env(provider="gemini"))
     assert len(mock.calls) == 1 and 6900 < pause_left(world) <= 7200
 
 
-def test_an_unusable_summary_is_dropped_and_not_paid_for_twice(world, mock, run):
-    world.env |= mock.env()
-    mock.answer = "I am sorry, but I cannot help with that."
-    work(world)
-    run("maintain")
-    assert "not about the session" in status(run)["detail"]
-    run("maintain", env={"LLM_API_KEY": "which-ends-the-pause"})
-    assert len(mock.calls) == 1 and "moved the rounding" in world.handoff()
-
-
 def test_nothing_waits_for_a_slow_model_under_serve(world, mock, run):
-    mock.always = mock.hang
-    session = work(world)
-    with Server(world, env=mock.env()) as server:
-        assert eventually(lambda: mock.calls)
-        assert found(run, "cart") and server.api("search", q="cart", project="shop")
-        assert "moved the rounding" in world.handoff()
+    world.env |= mock.env()
+    work(world)
+    run("reflect", "--yes")
+    (world.data / "local" / "reflections.json").unlink()
+    (world.data / "settings.toml").write_text("[reflect]\nturns = 1\n")
+    mock.always, mock.answer = mock.hang, answer(lesson("fact", "Coupons expire.", "coupon codes"))
+    work(world, "Add coupon codes.")
+    with Server(world) as server:
+        assert eventually(lambda: len(mock.calls) == 2)
+        work(world, "Add invoices.")
+        assert found(run, "cart")
+        assert eventually(lambda: server.api("search", q="invoices", project="shop"))
         mock.released.set()
-        assert eventually(lambda: world.events("model-summary"))
-    assert len(mock.calls) == 1 and session.end() == ""
-
-
-# Consolidation
-
-OLDER, NEWER = "Use pnpm for installing packages.", "Use yarn for installing packages."
-
-
-def memories(run):
-    return {
-        m["text"]: bool(m["conflicts_with"]) for m in json.loads(run("memories", "--json").stdout)
-    }
-
-
-@pytest.mark.parametrize(
-    ("answer", "flags", "left"),
-    [
-        ("Replaces.", [], {NEWER: False}),
-        ("repeats", [], {NEWER: False}),
-        ("compatible", [], {OLDER: False, NEWER: False}),
-        ("It never replaces it", [], {OLDER: True, NEWER: True}),
-        ("replaces", ["--pin"], {OLDER: True, NEWER: True}),
-        ("replaces", ["--rule"], {OLDER: True, NEWER: True}),
-        ("repeats", ["--rule"], {OLDER: True, NEWER: True}),
-    ],
-)
-def test_a_flagged_pair_is_judged_once_and_that_can_be_undone(
-    world, mock, run, answer, flags, left
-):
-    world.env |= mock.env()
-    mock.answer = answer
-    run("remember", OLDER, *flags)
-    run("remember", NEWER)
-    assert "is similar to" in run("consolidate").stdout and mock.calls == []
-    run("maintain")
-    assert memories(run) == left
-    if not any(left.values()):
-        assert "as judged by openai-compat/small" in run("changes").stdout
-        assert "is similar to" not in run("consolidate").stdout
-        run("undo")
-    run("maintain")
-    assert memories(run) == {OLDER: True, NEWER: True}
-    (call,) = mock.calls
-    assert call.body["messages"][1]["content"] == f"Older: {OLDER}\nNewer: {NEWER}"
-
-
-def dispute(run):
-    run("remember", OLDER)
-    run("remember", NEWER)
-    run("consolidate")
-
-
-def test_a_pair_stays_flagged_while_the_model_fails_and_is_judged_later(world, mock, run):
-    world.env |= mock.env()
-    mock.script, mock.answer = [error(401, "Expired")], "replaces"
-    dispute(run)
-    run("maintain")
-    assert memories(run) == {OLDER: True, NEWER: True}
-    end_pause(world)
-    run("maintain")
-    assert memories(run) == {NEWER: False}
-
-
-def test_without_automatic_consolidation_a_verdict_waits_for_the_command(world, mock, run):
-    world.env |= mock.env()
-    mock.answer = "replaces"
-    dispute(run)
-    (world.data / "settings.toml").write_text("[consolidation]\nauto = false\n")
-    run("maintain")
-    assert "as judged by" in run("consolidate", "--dry-run").stdout
-    assert memories(run) == {OLDER: True, NEWER: True}
-    run("consolidate")
-    assert memories(run) == {NEWER: False} and len(mock.calls) == 1
+        assert eventually(lambda: texts(world))
+        assert "reads 1 of 1 turn" in server.errors.read_text("utf-8")
+        server.errors.write_text("")  # which is no complaint
 
 
 def test_secrets_that_a_person_typed_into_pages_are_not_sent(world, mock, run):
-    dispute(run)
+    run("remember", "Use pnpm for installing packages.")
+    work(world)
     for page in world.data.glob("pages/*/memories/*.md"):
         page.write_bytes(page.read_bytes() + f"It needs {SECRET} or {KEY}\n".encode())
     straddling = "word " * 155 + f"password = hunter22hunter22 {SECRET}"
     write_pages(world, a=f"# {'Long title ' * 6}{SECRET}\n{straddling}", b=f"{'x ' * 390}{KEY}")
-    run("maintain", env=mock.env() | mock.env("EMBEDDING"))
+    run("maintain", env=mock.env("EMBEDDING"))
+    run("reflect", "--yes", env=mock.env())
+    assert "Use pnpm" in str(mock.calls[-1].body["messages"])
     sent = str([call.body for call in mock.calls])
-    assert "Older: Use pnpm" in sent and "Long title" in sent
+    assert "Long title" in sent
     assert not any(part in sent for part in (SECRET[:8], "hunter22", KEY[:11]))
 
 
@@ -646,7 +491,7 @@ def test_the_llms_key_does_not_go_to_another_host_for_embeddings(world, mock, ru
 # Purges
 
 PRIVATE = "the zanzibar deal closes in March"
-RETOLD = "## State\n- March is when the deal with Zanzibar closes.\n- Zanzibar's deal is for March."
+RETOLD = answer(lesson("fact", "March is when we close with Zanzibar.", PRIVATE))
 PURGES = {
     "text": ("forget", "--purge", "--text", PRIVATE, "--confirm"),
     "project": ("purge-project", "--confirm"),
@@ -663,57 +508,28 @@ def vectors_of_cars(world):
 
 
 @pytest.mark.parametrize("kind", PURGES)
-def test_a_purge_takes_what_the_model_retold_and_spares_other_projects(world, mock, run, kind):
-    other = world.session(cwd=(blog := world.repository("blog")))
-    other.prompt("Move the rounding out of the cart total.")
-    other.end()
-    run("maintain", env=mock.env())
-    mock.answer = RETOLD
-    work(world, f"Fix the cart total. By the way, {PRIVATE}.")
-    run("maintain", env=mock.env())
-    assert "deal with Zanzibar" in run("handoff").stdout
-    told = run(*PURGES[kind]).stdout
-    assert not is_stored(world, "zanzibar") and "provider" in told
-    assert "Model-written" in run("handoff", cwd=blog).stdout
-    if kind == "text":
-        page = next(world.data.glob("pages/shop-*/sessions/*.md")).read_text("utf-8")
-        assert "moved the rounding" in task_in(page)
-
-
-def test_a_purged_session_is_summarised_again_and_that_summary_stays(world, mock, run):
+def test_a_purge_takes_what_the_model_retold_also_from_a_restored_backup(world, mock, run, kind):
     world.env |= mock.env()
-    mock.script = [chat("openai", RETOLD)]
-    work(world, f"Fix the cart total. By the way, {PRIVATE}.")
-    run("maintain")
-    run(*PURGES["text"])
-    run("maintain")
-    assert len(mock.calls) == 2 and "zanzibar" not in str(mock.calls[1].body).lower()
-    shutil.rmtree(world.data / "local")  # so the purge is carried out once more
-    (world.data / "local").mkdir()
-    run("maintain", env={"AI_MEMORY_LLM_PROVIDER": "off"})
-    page = next(world.data.glob("pages/*/sessions/*.md")).read_text("utf-8")
-    assert all("Model-written: Rounding" in text for text in (page, world.handoff()))
-
-
-def test_a_purge_reaches_an_edited_page_and_a_restored_backup(world, mock, run):
+    other = world.session(cwd=(blog := world.repository("blog")))
+    other.prompt("Posts go out on Fridays.")
+    other.end()
+    mock.answer = answer(lesson("fact", "Publish on Fridays.", "go out on Fridays"))
+    reflect(run, cwd=blog)
     mock.answer = RETOLD
     work(world, f"Fix the cart total. By the way, {PRIVATE}.")
-    run("maintain", env=mock.env())
-    page = next(world.data.glob("pages/*/sessions/*.md"))
-    page.write_bytes(page.read_bytes() + b"My own notes.\n")
+    assert "close with Zanzibar" in reflect(run).stdout
     archive = shutil.move(json.loads(run("backup", "--json").stdout)["path"], world.folder)
-    run(*PURGES["text"])
-    assert not is_stored(world, "zanzibar") and is_stored(world, "my own notes")
+    told = run(*PURGES[kind]).stdout
+    assert world.traces("zanzibar") == [] and "provider" in told
     run("restore", "--from", archive, "--force")
-    assert not is_stored(world, "zanzibar") and len([*page.parent.iterdir()]) == 1
+    assert world.traces("zanzibar") == [] and "Fridays" in run("memories", cwd=blog).stdout
 
 
 @pytest.mark.parametrize("kind", PURGES)
 def test_a_purge_during_a_call_drops_its_answer_and_ends_the_run(world, mock, run, kind):
-    for _ in range(2):
-        work(world, f"Fix the cart total. By the way, {PRIVATE}.")
+    work(world, f"Fix the cart total. By the way, {PRIVATE}.")
     mock.answer, mock.script = RETOLD, [lambda _: run(*PURGES[kind]) and None]
-    run("maintain", env=mock.env())
+    assert reflect(run, env=mock.env()).returncode == 1
     assert len(mock.calls) == 1 and not is_stored(world, "zanzibar")
 
 
@@ -738,7 +554,8 @@ def test_a_purge_takes_the_vectors(world, mock, run, purge, when):
 def test_a_purge_takes_an_error_that_quotes_the_text(world, mock, run):
     mock.always = error(400, f"Cannot read: {PRIVATE}")
     work(world, f"By the way, {PRIVATE}.")
-    run("maintain", env=mock.env() | mock.env("EMBEDDING"))
+    run("maintain", env=mock.env("EMBEDDING"))
+    reflect(run, env=mock.env())
     assert b"zanzibar" in (world.data / "local" / "llm.json").read_bytes()
     run(*PURGES["text"])
     assert not is_stored(world, "zanzibar")

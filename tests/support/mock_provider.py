@@ -1,13 +1,15 @@
-"""A local server that answers as the Anthropic, OpenAI and Gemini APIs do."""
+"""Models that answer from a script: a local server for the makers' APIs, and an agent's CLI."""
 
 import http.server
 import json
+import os
 import re
+import sys
 import threading
 from typing import NamedTuple
 
 KEY = "plain-words-that-no-pattern-knows"
-SUMMARY = "## State\n- Rounding is in the total.\n## Next steps\n- Recheck the cart total."
+REPLY = '{"memories": [], "remark": "Rounding is in the total."}'  # `reflect` can take it too
 # Each group of words is one dimension, so that synonyms are near and all else is far.
 TOPICS = ("car automobile vehicle", "bread loaf bakery", "rain storm weather")
 
@@ -67,7 +69,7 @@ class MockProvider(http.server.ThreadingHTTPServer):
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.calls, self.script, self.always, self.answer = [], [], None, SUMMARY
+        self.calls, self.script, self.always, self.answer = [], [], None, REPLY
         self.released = threading.Event()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:
@@ -101,3 +103,56 @@ class MockProvider(http.server.ThreadingHTTPServer):
         keys = dict.fromkeys(("ANTHROPIC", "OPENAI", "GEMINI", "LLM"), KEY)
         variables = {f"AI_MEMORY_{role}_{k.upper()}": str(v) for k, v in settings.items()}
         return variables | {f"{name}_API_KEY": key for name, key in keys.items()}
+
+
+AGENT_PROGRAM = """
+import json, os, sys, time
+folder = os.path.dirname(os.path.abspath(__file__))
+number = sum(name.startswith("call-") for name in os.listdir(folder))
+call = {"words": sys.argv[1:], "digest": sys.stdin.buffer.read().decode(), "cwd": os.getcwd()}
+with open(os.path.join(folder, "new"), "w") as file:
+    json.dump(call | {"env": dict(os.environ), "pid": os.getpid()}, file)
+os.rename(os.path.join(folder, "new"), os.path.join(folder, f"call-{number:03}"))
+with open(os.path.join(folder, "script")) as file:
+    step = [*json.load(file)[number:], {"out": '{"memories": []}'}][0]
+deadline = time.monotonic() + 60 * step.get("hangs", 0)
+while time.monotonic() < deadline and not os.path.exists(os.path.join(folder, "released")):
+    time.sleep(0.02)
+sys.stdout.buffer.write(step.get("out", "").encode())
+sys.stderr.buffer.write(step.get("err", "").encode())
+sys.exit(step.get("status", 0))
+"""
+
+
+class FakeAgent:
+    """A program on a world's PATH. Its steps have `out`, `err`, `status` and `hangs`.
+
+    After the last step it finds nothing to remember.
+    """
+
+    def __init__(self, world, name="claude"):
+        self.folder = world.folder / f"bin-{name}"
+        self.folder.mkdir()
+        self.program, self.steps = self.folder / name, []
+        self.program.write_text(f"#!{sys.executable} -IS{AGENT_PROGRAM}", encoding="utf-8")
+        self.program.chmod(0o755)
+        if sys.platform == "win32":
+            line = f'@"{sys.executable}" -IS "{self.program}" %*\n'
+            self.program.with_suffix(".cmd").write_text(line, encoding="utf-8")
+        world.env["PATH"] = f"{self.folder}{os.pathsep}{world.env['PATH']}"
+        self.will()
+
+    def will(self, *steps):
+        self.steps += steps
+        (self.folder / "script").write_text(json.dumps(self.steps), encoding="utf-8")
+
+    def release(self):
+        (self.folder / "released").touch()
+
+    @property
+    def calls(self):
+        return [json.loads(file.read_bytes()) for file in sorted(self.folder.glob("call-*"))]
+
+    @property
+    def sent(self):
+        return "\n".join(call["digest"] for call in self.calls)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from datetime import UTC, datetime, timedelta
 
 from tests.support.transcript_builders import Claude, Codex
@@ -79,6 +80,7 @@ def worked(world, *turns, branch="main", **ago):
     """A past session, for `import sessions`. A turn is a prompt, a reply and the files edited."""
     session = Claude(world, ago=timedelta(**ago))
     for prompt, reply, *files in turns:
+        time.sleep(0.001)  # no two turns are in one millisecond
         session.prompt(prompt, gitBranch=branch)
         for file in files:
             session.result(session.call("Edit", file_path=str(world.project / file)))
@@ -141,3 +143,53 @@ def say_in_a_transcript(world, prompts):
         codex.prompt(prompt)
         codex.reply("Done.")
     codex.hooks.end()
+
+
+# Reflecting
+
+COUPONS = ("Should coupons move to Redis?", "No: they must survive a restart, so SQLite it is.")
+UV = ("We use uv here, not pip", "Understood, I installed it with uv.")
+
+
+def lesson(kind, text, *quotes, **more):
+    """An entry of a model's answer."""
+    return {"kind": kind, "text": text, "quotes": [*quotes], **more}
+
+
+DECISION = lesson("decision", "Coupons stay in SQLite, to survive a restart.", "survive a restart")
+RULE = lesson("rule", "Install packages with uv, never with pip.", UV[0])
+
+
+def answer(*lessons, **more):
+    return json.dumps({"memories": [*lessons], **more}, ensure_ascii=False)
+
+
+def imported(world, *turns, days=3, **options):
+    """A past session that is in the store."""
+    session = worked(world, *turns, days=days, **options)
+    world.run("import", "sessions")
+    return session
+
+
+def long_history(world):
+    """Two batches for an agent: the coupons are in the first, and uv is in the second."""
+    filler = [(f"Step {n}: " + "go over it. " * 150, "Gone over. " * 100) for n in range(40)]
+    worked(world, COUPONS, days=5)
+    worked(world, *filler, days=4)
+    imported(world, UV)
+
+
+def digest(world, **options):
+    """The batch that waits, or ""."""
+    return world.run("reflect", "--print", **options).stdout
+
+
+def reflected(world, *lessons, **more):
+    """What came of this answer to the batch that waits."""
+    return world.json("reflect", "--from", "-", stdin=answer(*lessons, **more).encode())
+
+
+def refusal(world, *words, **options):
+    done = world.run(*words, check=False, **options)
+    assert done.returncode, done.stdout
+    return done.stderr

@@ -124,7 +124,7 @@ def test_every_figure_and_unknown_where_no_agent_told(world, worked):
     ]
     failing = {row["command"]: row["failures"] for row in found["failing_commands"]}
     assert failing == {"pytest -q": 2, "go test ./... | tail": 1}
-    assert found["recurring_errors"] == [{"error": "cart.py:41: KeyError: '<i>'", "times": 2}]
+    assert found["recurring_errors"] == [{"error": "cart.py:N: KeyError: '<i>'", "times": 2}]
     assert [row["seconds"] for row in found["slowest_commands"]] == [2.5]
     assert "unknown" in run(world, "stats").stdout
     with Server(world) as server:

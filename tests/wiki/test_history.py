@@ -52,7 +52,8 @@ def shop(tmp_path_factory, runtime):
 def test_why_tells_a_files_turns_newest_first(shop):
     newer, older = shop.json("why", "src/cart.py")
     assert (newer["turn"], newer["branch"], newer["commit"]) == (1, "vouchers", "")
-    assert (older["turn"], older["asked"], older["said"]) == (2, *ROUNDING)
+    assert (older["turn"], older["said"]) == (2, ROUNDING[1])
+    assert older["asked"].endswith(ROUNDING[0])
     assert (older["agent"], older["commit"]) == ("claude-code", "1a2b3c4 Round prices")
     story = shop.run("why", "src/cart.py").stdout
     assert_in_order(story, day(7), "Claude Code", "was a string", day(40), "half up", "1a2b3c4")
@@ -110,7 +111,7 @@ def test_log_lists_work_by_day_with_outcome_branch_and_commits(shop):
     text = shop.run("log", "--since", "60d").stdout
     assert_in_order(text, day(0), "Codex", day(7), "vouchers", day(40), "Committed 1a2b3c4")
     [entry] = shop.json("log", "--since", day(41), "--until", day(40))
-    assert (entry["title"], entry["outcome"]) == ("Round prices", ROUNDING[1])
+    assert (entry["title"], entry["outcome"]) == ("Round prices", "Committed 1a2b3c4 Round prices")
     assert "- shop: " in shop.run("log", "--all", cwd=shop.home).stdout
     assert "vouchers" in str(tool(shop, "log", since="last week"))
     assert "is no date" in shop.run("log", "--since", "whenever", check=False).stderr
@@ -139,8 +140,9 @@ def test_last_week_beside_a_date_is_not_counted_from_today(shop):
 
 
 def test_a_hit_names_its_turn(shop):
-    assert shop.json("search", "old exporter")[0]["turn"] == 2
-    assert "turn 2" in shop.run("search", "old exporter").stdout
+    [hit] = shop.json("search", "old exporter")
+    assert (hit["turn"], hit["id"]) == (2, f"{hit['session']}:2")
+    assert hit["id"] in shop.run("search", "old exporter").stdout
 
 
 def test_a_prompt_that_returns_to_earlier_work_is_told_no_guess(shop):
@@ -162,7 +164,9 @@ def test_the_front_page_tells_a_newcomer_of_the_project(world):
     world.run("remember", "Never push to main.")
     [page] = world.data.glob("pages/*/_overview.md")
     text = page.read_text(encoding="utf-8")
-    assert_in_order(text, "# shop", "Never push", "`make test`", "|Round prices", "`cart.py`: 1")
+    assert_in_order(
+        text, "# shop", "Never push", "`make test`", "round prices half", "`cart.py`: 1"
+    )
     assert text.count("[[sessions/") == 1
     assert world.json("lint") == []
     page.write_text("Ours now.\n", encoding="utf-8")

@@ -162,14 +162,14 @@ def test_what_is_absent_expired_or_another_projects_is_not_found(found, query):
 
 
 @pytest.mark.parametrize("query", ["flamegraph", "缓存", "값", "E0502", "clockSkewSeconds"])
-def test_the_snippet_is_one_short_line_with_the_match(found, query):
-    snippet = found[query][0]["snippet"]
-    assert query in snippet
+def test_the_answer_has_the_match_and_so_has_the_snippet_in_one_short_line(wiki, found, query):
+    snippet = wiki.json("search", query)[0]["snippet"]
+    assert query in snippet and query in found[query][0]["answer"]
     assert re.fullmatch(".{1,300}", snippet)
 
 
-def test_a_hit_is_dated_by_its_front_matter_in_utc(found):
-    dates = [hit["date"] for hit in found["standup"]]
+def test_a_hit_is_dated_by_its_front_matter_in_utc(wiki):
+    dates = [hit["date"] for hit in wiki.json("search", "standup")]
     assert dates == ["2025-10-20T00:00:00Z", "2024-06-03T01:30:00Z", "2024-03-14T00:00:00Z"]
 
 

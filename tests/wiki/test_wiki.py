@@ -86,7 +86,7 @@ def test_a_session_becomes_a_readable_page_with_no_server_and_no_command(world):
     fields, body = parts_of(page)
     assert page.parent.parent.name.startswith("shop-")
     assert re.match(r"\d{4}-\d\d-\d\d-claude-code-[0-9a-f]{8}\.md", page.name)
-    assert fields["title"] == 'Fix the cart: "total" is #wrong (cart.py)'
+    assert fields["title"] == 'Fix the cart: "total" is #wrong'
     assert fields["agent"] == "claude-code"
     assert "Rounding now happens once." in body
     assert "src/cart.py" in body
@@ -107,7 +107,7 @@ def test_a_crashed_session_gets_its_page_and_the_next_one_links_to_it(world):
     newer, older = world.json("sessions")
     assert (newer["agent"], newer["handed_from"]) == ("codex", older["id"])
     assert older["page"] == f"sessions/{first.name}"
-    assert found(world, "table") == [older["page"]]
+    assert found(world, "table") == [older["page"], newer["page"]]  # which has its title
 
 
 def test_a_session_without_a_prompt_gets_no_page(world):
