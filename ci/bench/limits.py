@@ -8,6 +8,7 @@ docs/figures.md has the method and the figures.
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ MOST_GROWTH = 35  # linear is 10, and quadratic 100
 NOISE_SECONDS = 0.005
 GIVE_UP_SECONDS = 10
 KIB, MIB = 1 << 10, 1 << 20
+SERIAL = itertools.count()
 
 UNITS = (
     *" \n\ta1A.-/:;\"'`#*<>[({=@_\\!,|&“「あ\x1b",
@@ -103,7 +105,8 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
 
 
 def cpu_seconds(reader: Callable[[str], object], shape: tuple[str, str], size: int) -> float:
-    text = (shape[0] + shape[1] * (size // len(shape[1])))[: size - 2] + " ~"
+    ending = f" {next(SERIAL)} ~"  # no text is given twice, since the last ones are cached
+    text = (shape[0] + shape[1] * (size // len(shape[1])))[: size - len(ending)] + ending
     signal.alarm(GIVE_UP_SECONDS)  # a timer on CPU time would make that clock coarse
     try:
         began = time.process_time()
