@@ -2983,7 +2983,7 @@ MEMORY_SHAPES = {
     "feedback": shape("of path signal text", {"of": str, "path": str, "signal": str, "text": str}),
     "verdict": shape("of verdict model", {"of": str, "verdict": str, "model": str}),
     "revision": shape("report pages", REVISION),
-    "reflected": shape("turns", {"turns": dict[str, int]}),
+    "reflected": shape("turns", {"turns": dict[str, int], "ties": dict[str, int]}),
     "undone": shape("of", {"of": str}),
     "dismissal": shape("of stands", {"of": str, "stands": bool}),
 }
@@ -6234,18 +6234,18 @@ class Task:
 def tasks_of(card: Card, turns: list[Turn]) -> list[Task]:
     """A session's, in order. A model's title holds until its task gains a turn."""
     fold = TaskFold({})
-    titles: dict[int, tuple[str, int]] = {}  # by when each task began
+    titles: dict[int, tuple[str, int]] = {}  # by the turn with which each task began
     for number, turn in enumerate(turns, 1):
         turn.number = number
         for event in filter(None, (turn.opening, *turn.events)):
-            fold.add(event)
+            fold.add(event | {"at": number})  # as turns may share a time
             titles[fold.state.get("began", 0)] = fold.title(False), fold.state.get("rank", 0)
     if is_unfinished(card):
         fold.begin_if_due()
         titles[fold.state.get("began", 0)] = fold.title(False), fold.state.get("rank", 0)
     tasks = []
     for (began, titled), end in zip(titles.items(), [*titles, FOREVER][1:], strict=True):
-        if own := [turn for turn in turns if began <= turn.at < end]:
+        if own := [turn for turn in turns if began <= turn.number < end]:
             tasks.append(Task(*titled, own))
     tasks = tasks or [Task("", 0, turns)]
     if len(tasks) == 1 and (card.get("lineage") or not tasks[0].title):
@@ -15222,7 +15222,7 @@ def requests_in(prompt: str) -> list[Wish]:
     return wishes
 
 
-LIST_MARKS = lazy_pattern(f"(?m)^{LIST_MARK.source}")
+LIST_MARKS = lazy_pattern(rf"(?m)^(?=[^\S\n]*\S){LIST_MARK.source}")
 
 
 # --- Suggestions: changes to the memories that wait for the user's word ---------------------------
@@ -16809,7 +16809,15 @@ class Search:
         self.passage_count = sum(row["passages"] for row in inside)
         marks = " OR ".join(project_term(row["project"]) for row in inside)
         self.within = "" if len(inside) == len(sizes) else f" AND ({marks})"
-        self.find_terms(sorted(query_terms(query), key=len)[-MOST_QUERY_TERMS:] if inside else [])
+        self.find_terms(self.telling_terms(query) if inside else [])
+
+    @staticmethod
+    def telling_terms(query: str) -> list[str]:
+        """The longest of each wording, so that a long one crowds out no other."""
+        wanted = set(query_terms(query))
+        wordings = (sorted(query_terms(line), key=len)[::-1] for line in query.split("\n"))
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*wordings))
+        return [term for term in dict.fromkeys(in_turn) if term in wanted][:MOST_QUERY_TERMS]
 
     def find_terms(self, terms: list[str]) -> None:
         self.terms = terms
@@ -16821,6 +16829,8 @@ class Search:
             word = words.get((term,), "")
             is_foreign = not word.isascii() or len(passages) < self.FEWEST_POSTINGS
             opening = other_forms(word) if word and is_foreign else ""
+            if opening and not passages:
+                self.find_clipped(opening)
             if not passages and not opening and len(term) > 2:
                 opening = term  # a word that is nowhere may begin one that is
             opening = os.path.commonprefix([opening, term])
@@ -16829,6 +16839,12 @@ class Search:
             if passages and (word.isascii() or f" {opening}" not in self.found):
                 self.found[f" {term} "] = passages
         self.rarity = {term: self.rarities(passages) for term, passages in self.found.items()}
+
+    def find_clipped(self, stem: str) -> None:
+        """The index cuts words by English rules, which leave less of "Haus" than German's do."""
+        for term in terms_in_word(stem):
+            if len(term) < len(stem) and (passages := self.postings(f'"{term}"')):
+                self.found[f" {term} "] = passages
 
     def passes(self, row: sqlite3.Row) -> bool:
         return self.passing is None or row["id"] in self.passing
@@ -18792,18 +18808,19 @@ def readable_sessions(scope: Scope, agents: Collection[str]) -> list[Card]:
 
 def unreflected_turns(scope: Scope, agents: Collection[str] = ()) -> Iterator[ShownTurn]:
     """One that is under way waits until it has ended."""
-    done: dict[str, int] = collections.defaultdict(int)
+    done: dict[str, tuple[int, int]] = collections.defaultdict(lambda: (0, 0))
     for entry in MemoryLog(scope.store, scope.members).entries["reflected"]:
-        done |= {session: max(at, done[session]) for session, at in entry["turns"].items()}
+        for session, at in entry["turns"].items():
+            done[session] = max(done[session], (at, entry.get("ties", {}).get(session, UNLIMITED)))
     for card in readable_sessions(scope, agents):
-        if card["worked"] <= (until := done[handoff_id(card)]):
+        if (card["worked"], UNLIMITED) <= (until := done[handoff_id(card)]):
             continue
         turns = split_turns(read_events(scope.store, card))
         is_at_work = card["status"] == "working" and not was_cut_off(card)
         for task in tasks_of(card, turns):
             for turn in task.turns:
                 is_over = turn is not turns[-1] or not is_at_work
-                if turn.prompt and turn.at > until and is_over and not turn.said_in:
+                if turn.prompt and (turn.at, turn.number) > until and is_over and not turn.said_in:
                     yield ShownTurn(card, task, turn, turn is turns[-1])
 
 
@@ -18936,12 +18953,11 @@ class Batch:
 
     def source_of(self, quote: str, is_users: bool) -> ShownTurn | None:
         """The last turn that has these words."""
-        if not (words := comparable(quote).rstrip(".,;:。")):
+        if not (words := comparable(quote).strip(".,;:。")):
             return None
         for shown in reversed(self.turns):
-            if words in self.comparable_text(shown.text) and (
-                not is_users or words in shown.users_words
-            ):
+            said = self.comparable_text(shown.text.partition("\n")[2])  # below its heading
+            if words in said and (not is_users or words in shown.users_words):
                 return shown
         errors = (shown for line, shown in self.errors.items() if words in comparable(line))
         return None if is_users else next(errors, None)
@@ -18980,13 +18996,16 @@ def answer_in(printed: str) -> Json | None:
         items = value if isinstance(value, list) else as_dict(value).values()
         return next(filter(None, map(within, reversed([*items]))), None)
 
+    MOST_BROKEN = 1000  # objects, since each costs a pass over the text
     found = None
-    end = 0
+    end = broken = 0
     for opening in re.finditer(r'\{\s*"', printed):
-        if opening.start() >= end:
-            with contextlib.suppress(ValueError):
+        if opening.start() >= end and broken < MOST_BROKEN:
+            try:
                 value, end = json.JSONDecoder(strict=False).raw_decode(printed, opening.start())
                 found = within(value) or found
+            except (ValueError, RecursionError):
+                broken += 1
     return found
 
 
@@ -19038,7 +19057,8 @@ class Reflection(Revision):
 
     def take(self, answer: Json) -> None:
         entries = answer["memories"][: self.MOST_LESSONS]
-        checked = [pair for entry in entries if (pair := self.checked(entry))]
+        lessons = (as_dict(entry) | {"id": ""} for entry in entries)  # only "retire" has ids
+        checked = [pair for entry in lessons if (pair := self.checked(entry))]
         if 2 * len(checked) < len(entries):
             raise AiMemoryError(
                 f"{len(entries) - len(checked)} of {len(entries)} entries can't be used, such as"
@@ -19088,9 +19108,14 @@ class Reflection(Revision):
         last = max(sources, key=lambda shown: shown.turn.at)
         quote = lesson.quotes[sources.index(last)]
         successor = None
+        replaced = (self.known[key] for key in lesson.replaces if key in self.known)
+        if any(iso_time(last.turn.at) < old.confirmed for old in replaced):
+            self.found.dropped.append(f"“{one_line(lesson.text, 60)}”: what it replaces is later")
+            return
         if lesson.kind == "rule":
             self.suggest(suggestion_of(lesson.text, self.evidence("rule")), quote, last)
-        elif lesson.text and text_id(lesson.text) not in self.log.added:  # or it was forgotten
+        elif text_id(lesson.text) not in self.log.added:  # or it was forgotten
+            self.log.added.add(text_id(lesson.text))
             memory = self.memory_of(lesson, quote, last, sources)
             successor = self.remember(memory, is_users=False, said_at=last.turn.at)
             self.changes.append(Change("added", [successor.id], successor.path))
@@ -19132,7 +19157,10 @@ class Reflection(Revision):
         suggestion.quotes = [one_line(self.batch.cleaned(quote), MEMORY_EXCERPT)]
         suggestion.turn = source.id
         suggestion.date = iso_time(source.turn.at)
-        if not self.log.dismissed.get(suggestion.id):
+        rules = (text_id(memory.text) for memory in self.known.values() if memory.rule)
+        is_needless = suggestion.action == "rule" and text_id(suggestion.text) in rules
+        is_repeated = any(own.id == suggestion.id for own in self.found.suggestions)
+        if not (is_needless or is_repeated or self.log.dismissed.get(suggestion.id)):
             place = {"turn": source.turn.number, "at": source.turn.at}
             self.add_line(self.project, MEMORY_LOG, as_sighting(suggestion, source.session) | place)
             self.changes.append(Change("suggested", [], suggestion.id))
@@ -19143,7 +19171,7 @@ class Reflection(Revision):
         is_other_told = other != key and all(m.id != other for m in self.edited.values())
         if (same := self.known.get(other)) and is_other_told and key in self.known:
             if self.is_models_own(old := self.known[key]):
-                self.supersede(old, same)
+                self.supersede(old, same.link())
         elif key in self.waiting and is_other_told and other in {*self.waiting, *self.known}:
             self.withdraw(key)
         elif pair := self.checked({"id": key, "quotes": entry.get("quotes")}):
@@ -19158,7 +19186,7 @@ class Reflection(Revision):
         if not old or old is successor or iso_time(source.turn.at) < old.confirmed:
             return
         if self.is_models_own(old):
-            self.supersede(old, successor)
+            self.supersede(old, successor.link() if successor else f"turn {source.id}")
         else:
             made = suggestion_of(old.text, self.evidence("forget"), "forget", old.project, old.id)
             self.suggest(made, quote, source)
@@ -19171,11 +19199,11 @@ class Reflection(Revision):
         self.add_line(self.project, MEMORY_LOG, {"kind": "dismissal", "of": key, "stands": True})
         self.found.suggestions = [s for s in self.found.suggestions if s.id != key]
 
-    def supersede(self, old: Memory, successor: Memory | None) -> None:
+    def supersede(self, old: Memory, by: str) -> None:
         """The report has no words of a session's, since that session may be erased."""
         if old.superseded_by:
             return
-        old.superseded_by = successor.link() if successor else "later work"
+        old.superseded_by = by
         self.note("superseded", f"{old.path}, by {old.superseded_by}", old)
         is_of_this_run = any(memory.id == old.id for memory in self.found.memories)
         self.found.memories = [memory for memory in self.found.memories if memory.id != old.id]
@@ -19196,7 +19224,9 @@ class Reflection(Revision):
         """Its line is written last, so that a kill before then leaves the batch to be done."""
         turns = self.batch.turns
         until = {s.session: max(s.turn.at, s.is_last * s.card["worked"]) for s in turns}
-        self.add_line(self.project, MEMORY_LOG, {"kind": "reflected", "turns": until})
+        # Several turns may bear one time, so where a session has more, the last number counts too.
+        ties = {s.session: UNLIMITED if s.is_last else s.turn.number for s in turns}
+        self.add_line(self.project, MEMORY_LOG, {"kind": "reflected", "turns": until, "ties": ties})
         self.changes.append(Change("read", [], counted(len(turns), "turn")))
         self.found.turns += len(turns)
         self.found.is_finished = self.batch.is_last
@@ -19269,6 +19299,8 @@ class Reader:
                 remedy = "`timeout` under [reflect] allows more"
                 cause = f"{self.title} gave no answer within {seconds:g} s; {remedy}"
                 raise AiMemoryError(cause) from error
+            except OSError as error:
+                raise AiMemoryError(f"{self.title} can't start ({cause_of(error)})") from error
         printed, complaint = (data.decode("utf-8", "replace") for data in output)
         return status, printed, complaint
 
@@ -19300,14 +19332,16 @@ class Reflecting:
 
     def consents(self) -> dict[str, Consent]:
         record = self.record("consents")
-        keys = (*self.scope.members, self.EVERY_PROJECT)
+        keys = (self.scope.id, *self.scope.members, self.EVERY_PROJECT)
         own: Json = next((record[key] for key in keys if key in record), {})
         return msgspec.convert(own, dict[str, Consent])
 
     def allow(self, consents: dict[str, Consent], everywhere: bool) -> None:
-        """None at all withdraws them."""
-        keys = [*self.record("consents"), self.EVERY_PROJECT] if everywhere else [self.scope.id]
-        self.note("consents", dict.fromkeys(keys, consents))
+        """Beside those that each project has. None at all withdraws them."""
+        held: Json = {self.scope.id: self.consents()}
+        if everywhere:
+            held = {self.EVERY_PROJECT: {}} | self.record("consents")
+        self.note("consents", {key: consents and own | consents for key, own in held.items()})
 
     def likely_readers(self) -> dict[str, Consent]:
         """Each agent that is here for its own sessions, or else the provider for all."""
@@ -19328,19 +19362,19 @@ class Reflecting:
         tally: Json = {"at": now_ms(), "readers": [], "batches": 0, "characters": 0, "dollars": 0}
         with exclusively(self.store, "reflecting", patience=0):
             try:
-                self.note("reflections", {self.scope.id: tally})
                 for name, consent in consents.items():
-                    self.read_with(
-                        Reader(self.store, name, consent.model), consent, found, tally, most
-                    )
-            except AiMemoryError as error:
-                tally["error"] = str(error)
-                raise AiMemoryError(
-                    f"{error}. That batch is left for the next `reflect`"
-                ) from error
+                    try:
+                        reader = Reader(self.store, name, consent.model)
+                        self.read_with(reader, consent, found, tally, most)
+                    except AiMemoryError as error:  # the others can still read their sessions
+                        tally["error"] = "; ".join(filter(None, (tally.get("error"), str(error))))
             finally:
-                self.note("reflections", {self.scope.id: tally})
+                if tally["readers"] or "error" in tally:
+                    self.note("reflections", {self.scope.id: tally})
                 self.wiki.catch_up([*self.scope.members], is_thorough=False)
+        if "error" in tally:
+            found.is_finished = False
+            raise AiMemoryError(f"{tally['error']}. That batch is left for the next `reflect`")
 
     def read_with(
         self, reader: Reader, consent: Consent, found: Reflected, tally: Json, most: int
@@ -19354,6 +19388,7 @@ class Reflecting:
             print(f"{doing}…", file=sys.stderr, flush=True)
             tally["readers"] = [*dict.fromkeys((*tally["readers"], reader.title))]
             tally["characters"] += len(text := batch.digest())
+            self.note("reflections", {self.scope.id: tally})  # a run that is killed counts too
             try:
                 answer = reader.ask(text)
             finally:
@@ -19789,6 +19824,7 @@ class Eraser:
         self.sessions = {marker["task"]: marker for marker in by_kind["session"]}
         self.heirs = {heir for marker in self.fresh for heir in marker.get("heirs", ())}
         self.redacted_at = max((marker["at"] for marker in by_kind["redaction"]), default=0)
+        self.words_left = functools.cache(self.words_of_purged_sessions)
 
     def files(self, *folder: str) -> list[Path]:
         """With no new marker, only those that changed since the last pass need a look."""
@@ -19818,17 +19854,60 @@ class Eraser:
 
     def clean_project(self, project: str, purged_at: int) -> None:
         is_new = any(marker["sum"] == digest(project) for marker in self.fresh)
-        for log in self.files("journal", project):
+        # The memory log comes last, as its quotes are looked up in the others.
+        for log in sorted(self.files("journal", project), key=lambda log: log.name == MEMORY_LOG):
             self.clean_log(log, self.erasures.purged_at(project, log.stem))
         is_retold = self.clean_summaries(project)
         newer = pages_since_purge(self.store, project) if purged_at else set()
-        for page in self.files("pages", project):
-            is_purged = purged_at and self.is_purged_page(page, purged_at, is_new, newer)
-            if is_purged or self.is_of_erased_session(page):
-                self.count += 1
-                page.unlink()
+        pages = self.files("pages", project)
+        gone = {p for p in pages if self.is_of_erased_session(p) or self.has_lost_quote(p, project)}
+        for page in (page for page in pages if page not in gone):
+            if purged_at and self.is_purged_page(page, purged_at, is_new, newer):
+                gone.add(page)
             else:
+                self.reinstate(page, gone)
                 self.clean_page(page, is_retold)
+        for page in gone:  # last, so that after a kill it is still known what they replaced
+            self.count += 1
+            page.unlink()
+
+    def words_of_purged_sessions(self, project: str) -> dict[str, str]:
+        """What is left of each that has lost a text, by its id, in the form that quotes are in."""
+        logs = grouped(session_logs(self.store, project), lambda log: log.stem)
+        found = {}
+        for name, own in logs.items():
+            if utf8(ERASED[:4]) in (data := b"\n".join(map(Path.read_bytes, own))):
+                texts = (first_text(e, key) for e in timed_objects(data) for key in TEXT_FIELDS)
+                words = comparable("\n".join(map(without_file_links, texts)))
+                found[handoff_id({"project": project, "session": name})] = words
+        return found
+
+    def is_purged_quote(self, quote: str, session: str, project: str) -> bool:
+        words = self.words_left(project).get(session) if self.erasures.phrases else None
+        return words is not None and comparable(quote).strip(".,;:。") not in words
+
+    def has_lost_quote(self, file: Path, project: str) -> bool:
+        """Whether a model wrote it from a purged text, which it may tell in other words."""
+        if not self.erasures.phrases or file.parent.name != MEMORIES or file.suffix != ".md":
+            return False
+        memory = memory_of(load_page(project, f"{MEMORIES}/{file.name}", str(file))) or Memory()
+        return bool(memory.written_by) and self.is_purged_quote(
+            memory.source_words, memory.source_session, project
+        )
+
+    def reinstate(self, file: Path, gone: set[Path]) -> None:
+        """A memory holds again once the memory or the turn that retired it is erased."""
+        if not (gone or self.sessions) or file.parent.name != MEMORIES or file.suffix != ".md":
+            return
+        page = load_page("", f"{MEMORIES}/{file.name}", str(file))
+        if not (memory := memory_of(page)) or not memory.superseded_by or memory.rule:
+            return
+        turn = TURN_RANGE.search(memory.superseded_by)
+        successors = (f"[[{other.stem}]]" for other in gone if other.parent == file.parent)
+        if (turn and turn[1] in self.sessions) or memory.superseded_by in successors:
+            memory.superseded_by = ""
+            self.count += 1
+            replace_file(str(file), utf8(revised_page(page, memory, page.body)), durable=True)
 
     def is_of_erased_session(self, file: Path) -> bool:
         """An heir's page names it, so that goes too, and is written again."""
@@ -19845,6 +19924,10 @@ class Eraser:
         """Whether it is a project's line about an erased session, or one about a purged project."""
         if entry.get("kind") in ("repository", "merge", "rename", "folder"):
             return self.is_from_before(entry, self.erasures.purged_at(first_text(entry, "project")))
+        is_models = first_text(entry, "detail") in map(Reflection.evidence, ("rule", "forget"))
+        source = first_text(entry, "words"), first_text(entry, "session"), project
+        if is_models and self.is_purged_quote(*source):
+            return True
         if not self.sessions or entry.get("kind") not in ("card", "use", "page", "seen"):
             return False
         name = first_text(as_dict(entry.get("card")) or entry, "session")
@@ -23600,7 +23683,8 @@ def memory_query(
     store = project.store
     named = [scope_within(store, project.wall, name) for name in map(project_named_in, scopes)]
     filters = project.filters(since, until, file, branch, agent)
-    wordings = "\n".join(" ".join(wording.split()) for wording in (query, *also))
+    share = QUERY_CHARACTERS // (1 + len(also))
+    wordings = "\n".join(" ".join(wording.split())[:share] for wording in (query, *also))
     reach = all_scopes(store) if everywhere else named
     return project.search(wordings, limit or 10, reach, filters, include_expired)
 
@@ -27875,7 +27959,9 @@ def command_reflect(store: Store, options: Options) -> None:
             print(f"All of {project.scope.name} has been reflected on.", file=sys.stderr)
     elif options.answer:
         is_piped = options.answer == "-"
-        with sys.stdin.buffer if is_piped else open(native_path(options.answer), "rb") as file:
+        with open(
+            0 if is_piped else native_path(options.answer), "rb", closefd=not is_piped
+        ) as file:
             answer = checked_answer(page_text(file.read(PAGE_BYTES + 1)))
         found = project.reflect_on(answer, DIGEST_CHARACTERS)[1] or Reflected()
         show_reflected(project, found, options.json)
@@ -27886,6 +27972,15 @@ def command_reflect(store: Store, options: Options) -> None:
         reflect_now(project, options)
 
 
+def named_reader(store: Store, options: Options, allowed: dict[str, Consent]) -> dict[str, Consent]:
+    name = Reader(store, options.agent).name
+    if name != Reader.PROVIDER:
+        program_of_agent(INSTALLERS[name])  # which refuses before anything is allowed
+    before = allowed.get(name, Consent(all_sessions=name == Reader.PROVIDER))
+    is_wide = options.all_sessions or before.all_sessions
+    return {name: Consent(is_wide, options.model or before.model)}
+
+
 def reflect_now(project: Operations, options: Options) -> None:
     require_user(project.caller, "send history to a model (`reflect --print` gives you a batch)")
     project.reflect_on(None, Reader.SMALL_BATCH)  # which refuses where capture is off
@@ -27893,10 +27988,7 @@ def reflect_now(project: Operations, options: Options) -> None:
     allowed = job.consents()
     consents = allowed or job.likely_readers()
     if options.agent:
-        name = Reader(project.store, options.agent).name
-        before = allowed.get(name, Consent(all_sessions=name == Reader.PROVIDER))
-        is_wide = options.all_sessions or before.all_sessions
-        consents = {name: Consent(is_wide, options.model or before.model)}
+        consents = named_reader(project.store, options, allowed)
     if not consents:
         raise AiMemoryError(
             f"no agent that recorded a session of {project.scope.name} can reflect here; name one"
@@ -27907,12 +27999,14 @@ def reflect_now(project: Operations, options: Options) -> None:
         for name, consent in consents.items()
     )
     if not is_covered or options.everywhere:
-        question = sending_words([job], consents, options.once, options.everywhere)
+        scopes = all_scopes(project.store) if options.everywhere and not options.once else []
+        jobs = [job, *(Reflecting(project.wiki, s) for s in scopes if s.id != project.scope.id)]
+        question = sending_words(jobs, consents, options.once, options.everywhere)
         print(question, file=sys.stderr)
         if not options.yes and not (is_interactive() and confirm("Go ahead?", usually=False)):
             raise AiMemoryError("nothing was sent; add --yes to allow it")
     if not options.once:
-        job.allow(allowed | consents, options.everywhere)
+        job.allow(consents, options.everywhere)
     found = Reflected()
     try:
         job.run(consents, found, options.batches or UNLIMITED)
