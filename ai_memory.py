@@ -5671,7 +5671,6 @@ class Agent:
     prompt_event: str = "UserPromptSubmit"
     envelope: Callable[[str], Json] | None = None  # for injected text, if not Claude Code's
     has_start_event: bool = True
-    hears_at_prompts: bool = True
     hears_at_tools: bool = False
     notice_events: tuple[str, ...] = ()  # those at which it can show the person a line
     has_powershell: bool = WINDOWS  # as the shell that its model uses
@@ -10561,7 +10560,7 @@ class Delivery:
         self.consumes = consumes
         self.store = session.store
         self.card = session.card
-        self.is_heard = agent_named(self.card["agent"]).hears_at_prompts
+        self.is_heard = True  # or else it may take only a task that it was shown
         self.ledger: Ledger | None = None
         self.changes: dict[str, set[str]] = {}  # as an Offer has them, so that git is asked once
         self.budget: Budget | None = None  # for all that the hook prints, once a handoff has set it
@@ -11264,7 +11263,7 @@ class AnsweringHook(Hook):
         if not request:
             return super().answer(session, home, last_seen)
         text = Telling(delivery).at_prompt(request, last_seen)
-        has_room = printed_size(text) < HOOK_BYTES // 2 and self.agent.hears_at_prompts
+        has_room = printed_size(text) < HOOK_BYTES // 2
         decided = self.decisions_on_files(session) if has_room else ""
         return "\n\n".join(filter(None, (text, decided)))
 
