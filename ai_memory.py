@@ -10919,6 +10919,24 @@ def topics_of(text: str, everyday: set[str] | frozenset[str] = frozenset()) -> d
     return topics
 
 
+def has_cue(text: str, cue: str) -> bool:
+    """Whether its words stand close together there, each whole and not as a part of a name."""
+    WORDS_BETWEEN = 1
+
+    def terms_of_word(token: str) -> Sequence[str]:
+        if UNSPACED_LETTER.match(token):
+            return telling_terms(token)
+        if token.lower() in STOP_WORDS:  # "not" has the stem of "notes"
+            return [f" {token.lower()}"]
+        return TOKEN_TERMS[token.rpartition("/")[2] if "." in token else token][:1]
+
+    words = [terms_of_word(token) for token in TOKEN.findall(cue)]
+    wanted = {term for terms in words for term in terms}
+    found = [wanted.intersection(terms_of_word(token)) for token in TOKEN.findall(text)]
+    starts = (number for number, terms in enumerate(found) if terms)
+    return any(wanted == set().union(*found[n : n + len(words) + WORDS_BETWEEN]) for n in starts)
+
+
 def bucket_of(term: str, buckets: int) -> int:
     return int(digest(term, 3), 16) % buckets
 
@@ -11084,7 +11102,7 @@ class Recall:
             (score * memory["rank"] ** 0.1, memory)
             for recall_index in self.recall_indexes
             for shared, memory in recall_index.matches(topics)
-            if (score := self.fit(memory, topics, shared, weight)) >= self.RELEVANT
+            if (score := self.fit(memory, both_ends, shared, weight)) >= self.RELEVANT
         ]
         scored.sort(key=lambda entry: -entry[0])
         return [memory for score, memory in scored if score > 0.6 * scored[0][0]]
@@ -11152,11 +11170,11 @@ class Recall:
         text = read_file(page).decode("utf-8", "replace").strip("\ufeff \r\n")
         return scrub(text.partition("\n---")[2] if text.startswith("---") else text, 16000).strip()
 
-    def fit(self, memory: Json, topics: dict[str, float], shared: float, prompt: float) -> float:
+    def fit(self, memory: Json, prompt: str, shared: float, weight: float) -> float:
         """A model's cues know what matters about a memory, where shared words only guess."""
         if cues := memory.get("cues"):
-            return self.CUED if any(topics.keys() >= set(terms) for terms in cues) else 0
-        return self.relevance(shared, prompt, memory["weight"])
+            return self.CUED if any(has_cue(prompt, cue) for cue in cues) else 0
+        return self.relevance(shared, weight, memory["weight"])
 
     def relevance(self, shared: float, prompt: float, memory: float) -> float:
         """From the weight of what they share, and of each. One shared word is seldom enough."""
@@ -17445,11 +17463,6 @@ def subjects_of(text: str) -> set[str]:
     return topics_of(" ".join(subjects)).keys() - everyday_terms()
 
 
-def cues_of(memory: Memory) -> list[list[str]]:
-    """Each as its terms."""
-    return [terms for cue in memory.cues if (terms := sorted(topics_of(cue)))]
-
-
 def caution_on(memory: Memory, live: dict[str, Memory]) -> str:
     """`live` has the memories that are told, by their links."""
     if memory.is_disputed:
@@ -17479,7 +17492,7 @@ def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) 
         "at": parse_time(memory.confirmed),
         "expires": parse_time(memory.expires_at),
         "stands": memory.stands(),
-        "cues": cues_of(memory),
+        "cues": [*filter(topics_of, memory.cues)],
         "waits_for_subject": bool(memory.written_by) and not memory.recurs,
         "rank": memory.rank + precedence_of(memory),
         "weight": round(weight, 2),
@@ -17543,7 +17556,7 @@ def laid_out_for_hooks(found: list[tuple[Memory, sqlite3.Row]], sign: str) -> by
         topics = topics_of(memory.text[:1500], everyday_terms())
         subjects = subjects_of(memory.text[:1500])
         entries.append(recall_entry(memory, row, sum(topics.values()), caution_on(memory, live)))
-        cued = {term for terms in entries[-1]["cues"] for term in terms}
+        cued = topics_of(" ".join(entries[-1]["cues"]))
         for term in cued or topics:
             lines[term].append(-len(entries) if cued or term in subjects else len(entries))
     buckets: list[Json] = [{} for _ in range(1 + len(lines) // 8)]
@@ -18737,8 +18750,8 @@ Answer with one JSON object and nothing else:
  "tasks": [{{"id": "…", "title": "…", "outcome": "…"}}]}}
 - "cues": except for a rule, two to five ways to tell that a later request needs this entry. Each is
   one to three words, as this user would type them or an error would print them, and the entry is
-  told when a request has all the words of one. It must then nearly always help, so never a word or
-  a pair that is everyday in this project. For Redis as a coupon store: "redis coupon".
+  told when a request has the words of one together. It must then nearly always help, so never a
+  word or a pair that is everyday in this project. For Redis as a coupon store: "redis coupon".
 - "files": for a decision, the one or two edited files whose next editor must know it, if any.
 - "replaces": the ids of memories that the entry updates or merges.
 - "retire": go through the memories and suggestions one by one. Name each that these turns
@@ -25990,9 +26003,8 @@ class Actions:
             return self.done(f"{title} goes next in its folder.", tasks)
         warning = ""
         if holder := offer.holders.get(card["session"]):
-            agent = agent_named(holder["agent"])
-            fate = "is told so at its next prompt" if agent.hears_at_prompts else "can't be told"
-            warning = f" An open {agent.title} window has its text already, and {fate}."
+            window = f"An open {agent_named(holder['agent']).title} window"
+            warning = f" {window} has its text already, and is told so at its next prompt."
         return self.done(f"Closed {title}, and no other task.{warning}", tasks)
 
     # Memories
