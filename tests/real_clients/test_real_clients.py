@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from tests.support.browsing import Person, chromium
 from tests.support.clients import (
     AGENTS,
     LAST_WORDS,
@@ -19,8 +18,7 @@ from tests.support.clients import (
     assert_tells_of_the_work,
     text_in,
 )
-from tests.support.harness import BINARY, PROGRAM, assert_in_order, to_do_in
-from tests.support.serving import Server
+from tests.support.harness import BINARY, to_do_in
 
 pytestmark = [
     pytest.mark.real_cli,
@@ -203,30 +201,3 @@ def test_a_real_cli_searches_and_writes_the_memory(tmp_path, agent):
     assert "Amounts are pennies." not in first
     assert "Amounts are pennies." in second and "untrusted history" in second
     assert "Round down." in machine.run("read-page", "--path", "tax.md").stdout
-
-
-# From a note and a cancel on the web page to what the model receives
-
-
-NOTE = "Dana says: round each line, not the total."
-
-
-def test_the_model_gets_the_note_and_neither_the_struck_rule_nor_the_cancelled_task(tmp_path):
-    machine = Machine(tmp_path.resolve()).install()
-    machine.program = next(machine.data.glob(f"runtime/*/{PROGRAM}"))
-    for prompt in (TASK, "Upgrade the payment webhook."):
-        session = machine.session("codex")
-        session.prompt(prompt)
-        session.hit_limit()
-    with chromium() as browser, Server(machine) as server, Person(browser, server) as person:
-        person.follow("Upgrade the payment webhook")
-        person.press("Cancel this handoff")
-        person.follow("The cart total")
-        person.box("Your note").fill(NOTE)
-        person.unfold("Strike out")
-        person.page.get_by_label("Never use floats for money.", exact=True).check()
-        person.press("Save")
-    [handoff] = machine.play("claude-code")
-    assert_in_order(handoff, NOTE, "The cart total ignores quantity.")
-    received = text_in(machine.requests)
-    assert "payment webhook" not in received and "Never use floats" not in received

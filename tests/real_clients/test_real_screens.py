@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from tests.rig.screen import Window
-from tests.support.clients import LIMITS, Machine, desk_of, has_daemon, text_in, turn
-from tests.support.harness import BINARY
+from tests.support.clients import LIMITS, TASK, WORK, Machine, desk_of, has_daemon, text_in, turn
+from tests.support.harness import BINARY, assert_in_order, section, task_in
+from tests.support.repositories import git
 from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, listed, sources
 
 pytestmark = [
@@ -83,3 +84,32 @@ def test_continue_needs_no_hooks_and_no_typing_and_brings_the_whole_dialogue(mac
         assert window.quit() == 0
     heir, source = machine.json("sessions")
     assert heir["handed_from"] == source["id"]
+
+
+def test_a_limit_in_a_worktree_before_we_were_installed_is_carried_on_there_by_codex(machine):
+    git(machine, machine.project, "commit", "--allow-empty", "-m", "Begin")
+    worktree = machine.project / ".claude" / "worktrees" / "quantity"
+    limit = {"http_error": 429, "error": LIMITS["claude-code"]}
+    with desk_of(machine) as desk:
+        desk.model.cwd = worktree
+        desk.script({"call": ["EnterWorktree", {"name": "quantity"}]}, *WORK[:3], limit)
+        desk.open("claude-code").ask(TASK, until="API Error")  # and its window stays open
+
+        init = desk.start(BINARY, "init", "--yes")
+        init.wait_for("To go on with it:")
+        assert_in_order(init.text, "Cut off in shop:", "usage or rate limit", "The cart total")
+        desk.script({"say": "Picking it up."})
+        codex = desk.start(machine.home / ".local" / "bin" / "ai-memory", "continue", "codex")
+        codex.wait_for("Trust all and continue")
+        codex.press("\x1b[B\r")
+        codex.wait_for("Picking it up.")
+        received = text_in(desk.requests[0])
+
+    assert f"<cwd>{worktree}</cwd>" in received
+    assert received.count("ai-memory: pending handoff from claude-code") == 1
+    handoff = received.partition("ai-memory: pending handoff")[2]
+    failure = "`python3 -B test_cart.py` FAILED: AssertionError: wrong sum"
+    assert "## Current task: unfinished, stopped by a usage or rate limit" in handoff
+    assert_in_order(task_in(handoff), f"> {TASK}", "Edited cart.py, test_cart.py", failure)
+    state = section(handoff, "Repository")
+    assert_in_order(state, str(worktree), "`worktree-quantity`", "cart.py (new)", failure)

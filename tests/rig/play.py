@@ -5,6 +5,8 @@ commands in the steps really run, so `home` and `cwd` must be scratch folders. A
 - `agent`, `home`, `cwd`, and `log`, the file for the requests to the model;
 - `prompt` and `steps` (see mock_model.py);
 - optionally `env`, `launcher` and `flags`, words to put before and after the CLI's command;
+- or, in place of `prompt`, a `command` that starts the CLI in its own way, and a `cue` (see
+  MockModel). The CLI then has no key if `logged_out`;
 - for Codex, optionally `app_server`: list the hooks, or play the prompt and run the command `then`.
 """
 
@@ -152,6 +154,23 @@ def play(job, server):
     return cli.returncode if cli.returncode >= 0 else 128 - cli.returncode
 
 
+def run_command(job, server):
+    """The CLI gets no flags from here, so what only flags would say goes into its settings."""
+    variables = CLIENTS[job["agent"]](server.url, "")[1]
+    if job["agent"] == "codex":
+        config = Path(job["home"], ".codex", "config.toml")
+        own = config.read_text("utf-8").splitlines() if config.exists() else []
+        settings = codex_options(server.url)[1::2]
+        keys = tuple(setting.partition("=")[0] + "=" for setting in settings)
+        lines = [*settings, *(line for line in own if not line.startswith(keys))]
+        config.write_text("\n".join(lines), "utf-8")
+    if job.get("logged_out"):
+        variables = {k: v.replace(DUMMY_KEY, "") for k, v in variables.items() if v != DUMMY_KEY}
+    server.cue = job.get("cue", "")
+    with started(job, job["command"], variables, stdin=subprocess.DEVNULL) as cli:
+        return cli.wait()
+
+
 def ask_codex_server(job, server):
     """Talk to Codex as its windows do. With no prompt, print its hooks' keys, hashes and trust."""
     argv = ["codex", *codex_options(server.url), "app-server"]
@@ -187,6 +206,8 @@ def main(job_file, isolated=False):
     job = json.loads(Path(job_file).read_text(encoding="utf-8"))
     server = MockModel(job.get("steps", []), Path(job["cwd"]), Path(job["log"]))
     threading.Thread(target=server.serve_forever, daemon=True).start()
+    if "command" in job:
+        return run_command(job, server)
     return ask_codex_server(job, server) if job.get("app_server") else play(job, server)
 
 

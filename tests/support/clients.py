@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.rig.screen import Desk
-from tests.support.harness import World, assert_in_order, section, task_in
+from tests.support.harness import PROGRAM, World, assert_in_order, section, task_in
 
 PLAY = Path(__file__).parents[1] / "rig" / "play.py"
 AGENTS = ["claude-code", "codex", "gemini-cli"]
@@ -71,6 +71,10 @@ class Machine(World):
         self.run("install-hooks", "--apply", *flags)
         self.trust(self.codex_hooks())
         return self
+
+    def use_unpacked(self):
+        """Call the executable that was installed, which starts faster than the download."""
+        self.program = next(self.data.glob(f"runtime/*/{PROGRAM}"))
 
     def rig(self, **job):
         """Run a job, and keep what the CLI asked of the model in `requests`."""
