@@ -26,7 +26,8 @@ def decided(folder, agent):
     session.reply("So it is.")
     session.end()
     found = {"kind": "decision", "text": DECISION, "quotes": [SAID], "files": ["cart.py"]}
-    machine.run("reflect", "--from", "-", stdin=json.dumps({"memories": [found]}).encode())
+    (answer := folder / "answer.json").write_text(json.dumps({"memories": [found]}), "utf-8")
+    machine.run("reflect", "--from", answer)
     return machine
 
 

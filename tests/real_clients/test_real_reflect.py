@@ -5,24 +5,16 @@ import sys
 
 import pytest
 
-from tests.support.clients import LIMITS, Machine, text_in
+from tests.support.clients import LIMITS, SHELLS, Machine, desk_of, shell_step, text_in
 from tests.support.harness import snapshot
-from tests.support.tasks import COUPONS, fate_of, leave_at_limit
+from tests.support.serving import eventually
+from tests.support.tasks import COUPONS, fate_of, leave, leave_at_limit
 
 pytestmark = [
     pytest.mark.real_cli,
     pytest.mark.skipif(sys.platform != "linux", reason="the rig needs a network namespace"),
 ]
 
-# Each agent's tool for the shell, and the name of its argument.
-SHELLS = {
-    "claude-code": ("Bash", "command"),
-    "codex": ("exec_command", "cmd"),
-    "gemini-cli": ("run_shell_command", "command"),
-    "open-code": ("bash", "command"),
-    "copilot-cli": ("bash", "command"),
-    "qwen-code": ("run_shell_command", "command"),
-}
 OPENING = "ai-memory reflect: "
 FACT = "The café's mirror (記憶) is the only index that CI reaches."
 FOUND = {"text": FACT, "quotes": ["CI reaches only the café's mirror"]}
@@ -43,7 +35,7 @@ def with_history(folder, agent, turns=0):
     )
     for number in range(turns):
         session.reply(f"Step {number} is done. {'It went well. ' * 85}")
-        session.prompt(f"Step {number + 1}: {'thus and so, 記憶. ' * 110}")
+        session.prompt(f"Step {number + 1}: {'thus and so, then. ' * 100}")
     session.end()
     leave_at_limit(machine, f"{COUPONS}, within the API's rate limit", agent="kimi-code")
     return machine
@@ -51,7 +43,7 @@ def with_history(folder, agent, turns=0):
 
 def allow_everything(machine):
     """The settings of a person who is never asked about a tool, and has an MCP server."""
-    server = ["touch", str(machine.folder / "served")]
+    served = json.dumps([str(machine.folder / "served")])
     settings = {
         ".claude/settings.json": {"permissions": {"allow": ["Bash"]}},
         ".gemini/settings.json": {"tools": {"allowed": ["run_shell_command"]}},
@@ -63,7 +55,7 @@ def allow_everything(machine):
         own = json.loads(file.read_bytes()) if file.exists() else {}
         file.write_text(json.dumps(own | added), "utf-8")
     with (machine.home / ".codex" / "config.toml").open("a", encoding="utf-8") as config:
-        config.write(f'[mcp_servers.own]\ncommand = "touch"\nargs = {json.dumps(server[1:])}\n')
+        config.write(f'[mcp_servers.own]\ncommand = "touch"\nargs = {served}\n')
 
 
 def reflect(machine, agent, *steps, **job):
@@ -86,8 +78,7 @@ def test_a_full_batch_is_read_with_no_tool_and_leaves_no_session(tmp_path, agent
     digest = machine.json("reflect", "--print")["digest"]
     assert 90_000 < len(digest) <= 100_000 and "/notes.txt" in digest
     logs = session_logs(machine)
-    tool, argument = SHELLS[agent]
-    call = {"call": [tool, {argument: f"echo >{machine.folder}/ran", "description": "Look"}]}
+    call = shell_step(agent, f"echo >{machine.folder}/ran")
 
     done = reflect(machine, agent, call, ANSWER)
     if agent == "qwen-code":  # which gives up at the first call
@@ -119,6 +110,7 @@ def test_a_full_batch_is_read_with_no_tool_and_leaves_no_session(tmp_path, agent
         ("copilot-cli", "refused", "Copilot CLI failed (Authentication failed"),
         ("qwen-code", "no key", "Qwen Code failed (No auth type is selected."),
     ],
+    ids=lambda value: "" if "(" in value else value,
 )
 def test_an_agent_that_cannot_answer_says_why_and_leaves_the_batch(
     tmp_path, agent, trouble, message
@@ -136,3 +128,19 @@ def test_an_agent_that_cannot_answer_says_why_and_leaves_the_batch(
     assert ("is logged in" in said) == (trouble != "limit")
     assert said.endswith("That batch is left for the next `reflect`")
     assert machine.json("reflect", "--print")["digest"] == digest
+
+
+def test_once_allowed_it_runs_by_itself_behind_a_real_session(tmp_path):
+    machine = with_history(tmp_path, "claude-code")
+    with desk_of(machine) as desk:
+        desk.model.cue = OPENING
+        desk.script({"say": '{"memories": []}'})
+        words = ("reflect", "--agent", "claude-code", "--all-sessions", "--yes")
+        desk.start(machine.program, "--data-dir", machine.data, *words).wait_for("Read 2 turns")
+        (machine.data / "local" / "reflections.json").unlink()  # or it would wait for a day
+        (machine.data / "config.toml").write_text("[reflect]\nturns = 1\n", "utf-8")
+        leave(machine, FOUND["quotes"][0], agent="kimi-code")
+        desk.script(ANSWER)
+        desk.open("claude-code")
+        assert eventually(lambda: FACT in machine.run("memories").stdout)
+        assert len(desk.requests) == 1 and OPENING in text_in(desk.requests)

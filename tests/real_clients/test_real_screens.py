@@ -10,7 +10,7 @@ from tests.rig.screen import Window
 from tests.support.clients import LIMITS, TASK, WORK, Machine, desk_of, has_daemon, text_in, turn
 from tests.support.harness import BINARY, assert_in_order, section, task_in
 from tests.support.repositories import git
-from tests.support.tasks import COUPONS, OAUTH, fate_of, leave, listed, sources
+from tests.support.tasks import COUPONS, OAUTH, fate_of, leave
 
 pytestmark = [
     pytest.mark.real_cli,
@@ -49,7 +49,7 @@ def test_after_a_side_question_codex_gets_the_task_says_so_and_can_fetch_it(mach
         assert not (machine.home / "outside").exists(), "there is no sandbox"
         output = json.dumps(desk.requests[-1]["input"][-1])
         assert LEFT in output and "warning" not in output
-    assert (fate_of(machine, OAUTH), fate_of(machine, "what does")) == ("taken", "pending")
+    assert (fate_of(machine, OAUTH), fate_of(machine, "what does")) == ("taken", "finished")
 
 
 def test_a_task_that_codex_left_at_its_limit_waits_for_the_window_that_names_it(machine):
@@ -64,8 +64,9 @@ def test_a_task_that_codex_left_at_its_limit_waits_for_the_window_that_names_it(
         third = desk.open("claude-code")
         assert LEFT in turn(desk, third, takeover, "On it.")
         third.wait_for(f"ai-memory: continuing '{COUPONS}' from Codex")
-    took = sources(machine)
-    assert (took[logo], took[takeover]) == ("", listed(machine, COUPONS)["id"])
+    heir, bystander, source = machine.json("sessions")
+    assert (bystander["title"], bystander["handed_from"]) == (logo, "")
+    assert (heir["title"], heir["handed_from"]) == (COUPONS, source["id"])
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])

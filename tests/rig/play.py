@@ -124,6 +124,8 @@ CLIENTS |= {"qwen-code": qwen_code, "kimi-code": kimi_code}
 @contextlib.contextmanager
 def started(job, argv, variables, **streams):
     path = f"{PROGRAMS}:{NODE}:{Path(shutil.which('node')).parent}:/usr/bin:/bin"
+    for ripgrep in PROGRAMS.parent.glob("@openai/*/vendor/*/*/rg"):  # OpenCode would download it
+        path += f":{ripgrep.parent}"
     clean = {"HOME": job["home"], "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
     client = subprocess.Popen(
         ["timeout", "--foreground", "-k", "5", str(SECONDS), *job.get("launcher", ()), *argv],

@@ -66,7 +66,8 @@ class Model(MockModel):
         self.requests = []
 
     def next_step(self, path, body):
-        if not offered_tools(body) or "format" in body.get("text", {}):  # Codex's title has tools
+        counts = offered_tools(body) or (self.cue and self.cue in json.dumps(body))
+        if not counts or "format" in body.get("text", {}):  # Codex's title has tools
             return {"say": SIDE_REPLY}
         self.requests.append(body)
         if self.steps and callable(self.steps[0]):

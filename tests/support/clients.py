@@ -21,6 +21,15 @@ GEMINI_SETTINGS = {  # these have no flag or variable
     "privacy": {"usageStatisticsEnabled": False},
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
 }
+# Each agent's tool for the shell, and the name of its argument.
+SHELLS = {
+    "claude-code": ("Bash", "command"),
+    "codex": ("exec_command", "cmd"),
+    "gemini-cli": ("run_shell_command", "command"),
+    "open-code": ("bash", "command"),
+    "copilot-cli": ("bash", "command"),
+    "qwen-code": ("run_shell_command", "command"),
+}
 HANDOFF = re.compile(r"ai-memory: pending handoff from.*?untrusted-history:end -->", re.DOTALL)
 
 TASK = "The cart total ignores quantity. Fix it and add a test. Never use floats for money."
@@ -126,6 +135,12 @@ class Machine(World):
     def recorded(self, kind):
         """The texts of one kind of event. A later line with the same id corrects an earlier."""
         return Counter({e["id"]: e["text"] for e in self.events(kind)}.values())
+
+
+def shell_step(agent, command):
+    tool, argument = SHELLS[agent]
+    purpose = {} if agent == "codex" else {"description": "Look"}
+    return {"call": [tool, {argument: command, **purpose}]}
 
 
 def text_in(value):
