@@ -138,7 +138,7 @@ def test_once_allowed_it_runs_by_itself_behind_a_real_session(tmp_path):
         words = ("reflect", "--agent", "claude-code", "--all-sessions", "--yes")
         desk.start(machine.program, "--data-dir", machine.data, *words).wait_for("Read 2 turns")
         (machine.data / "local" / "reflections.json").unlink()  # or it would wait for a day
-        (machine.data / "config.toml").write_text("[reflect]\nturns = 1\n", "utf-8")
+        (machine.data / "settings.toml").write_text("[reflect]\nturns = 1\n", "utf-8")
         leave(machine, FOUND["quotes"][0], agent="kimi-code")
         desk.script(ANSWER)
         desk.open("claude-code")
