@@ -188,6 +188,7 @@ def test_its_database_is_imported_with_nothing_counted_twice(tmp_path, has_plugi
     machine.run("import", "sessions")
     assert machine.recorded("prompt") == {TASK: 1}
     assert machine.recorded("command") == {"python3 -B test_cart.py": 2}
+    assert [*{e["id"]: e["ok"] for e in machine.events("command")}.values()] == [False, True]
     assert machine.recorded("reply") == {LAST_WORDS: 1}
     [session] = machine.json("sessions")
     handoff = machine.run("handoff", session["id"]).stdout

@@ -150,15 +150,15 @@ def text_in(value):
 
 
 def assert_tells_of_the_work(handoff, *remarks):
-    """The request, its steps in order, and a failure that is no longer of the present."""
-    assert_in_order(
-        task_in(handoff),
-        f"User:\n> {TASK}\n",
+    """The request, its steps unless it was answered, and no failure as of the present."""
+    steps = [
         "`python3 -B test_cart.py` FAILED: AssertionError: wrong sum",
         *remarks,
         "Edited cart.py",
         "`python3 -B test_cart.py` passed: 1 passed",
-    )
+    ]
+    is_answered = "## Last task: answered" in handoff
+    assert_in_order(task_in(handoff), f"User:\n> {TASK}\n", *(remarks if is_answered else steps))
     repository = section(handoff, "Repository")
     assert_in_order(repository, "`fix-cart`", " cart.py", "`python3 -B test_cart.py` passed")
     assert "FAILED" not in repository
