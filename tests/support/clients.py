@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.rig.screen import Desk
-from tests.support.harness import World, assert_in_order, section, task_in
+from tests.support.harness import PROGRAM, World, assert_in_order, section, task_in
 
 PLAY = Path(__file__).parents[1] / "rig" / "play.py"
 AGENTS = ["claude-code", "codex", "gemini-cli"]
@@ -20,6 +20,15 @@ GEMINI_SETTINGS = {  # these have no flag or variable
     "security": {"auth": {"selectedType": "gemini-api-key"}},
     "privacy": {"usageStatisticsEnabled": False},
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+}
+# Each agent's tool for the shell, and the name of its argument.
+SHELLS = {
+    "claude-code": ("Bash", "command"),
+    "codex": ("exec_command", "cmd"),
+    "gemini-cli": ("run_shell_command", "command"),
+    "open-code": ("bash", "command"),
+    "copilot-cli": ("bash", "command"),
+    "qwen-code": ("run_shell_command", "command"),
 }
 HANDOFF = re.compile(r"ai-memory: pending handoff from.*?untrusted-history:end -->", re.DOTALL)
 
@@ -71,6 +80,10 @@ class Machine(World):
         self.run("install-hooks", "--apply", *flags)
         self.trust(self.codex_hooks())
         return self
+
+    def use_unpacked(self):
+        """Call the executable that was installed, which starts faster than the download."""
+        self.program = next(self.data.glob(f"runtime/*/{PROGRAM}"))
 
     def rig(self, **job):
         """Run a job, and keep what the CLI asked of the model in `requests`."""
@@ -124,6 +137,12 @@ class Machine(World):
         return Counter({e["id"]: e["text"] for e in self.events(kind)}.values())
 
 
+def shell_step(agent, command):
+    tool, argument = SHELLS[agent]
+    purpose = {} if agent == "codex" else {"description": "Look"}
+    return {"call": [tool, {argument: command, **purpose}]}
+
+
 def text_in(value):
     if isinstance(value, dict | list):
         return "\n".join(map(text_in, value.values() if isinstance(value, dict) else value))
@@ -131,15 +150,15 @@ def text_in(value):
 
 
 def assert_tells_of_the_work(handoff, *remarks):
-    """The request, its steps in order, and a failure that is no longer of the present."""
-    assert_in_order(
-        task_in(handoff),
-        f"User:\n> {TASK}\n",
+    """The request, its steps unless it was answered, and no failure as of the present."""
+    steps = [
         "`python3 -B test_cart.py` FAILED: AssertionError: wrong sum",
         *remarks,
         "Edited cart.py",
         "`python3 -B test_cart.py` passed: 1 passed",
-    )
+    ]
+    is_answered = "## Last task: answered" in handoff
+    assert_in_order(task_in(handoff), f"User:\n> {TASK}\n", *(remarks if is_answered else steps))
     repository = section(handoff, "Repository")
     assert_in_order(repository, "`fix-cart`", " cart.py", "`python3 -B test_cart.py` passed")
     assert "FAILED" not in repository
