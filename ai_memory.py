@@ -9562,6 +9562,8 @@ class Account:
         self.agreed = self.agreed_lines(*agreed) if agreed else []
         self.past = self.turns[:start]
         self.plan = plan_lines(self.turns, self.task)
+        if self.plan and self.task.is_finished:
+            self.task.heading.label += ", with to-do items still open"
         self.read = self.files_read()
         self.personal = personal_notes(sessions)
         laid_down = Passage("## The user laid down (in their words; later turns may override it)")
@@ -11064,7 +11066,7 @@ class Recall:
         budget = self.delivery.budget or Budget(self.delivery.chosen_budget() or DEFAULT_BUDGET)
         rules, pinned = self.standing_lines(budget)
         self.session.wants_maintain |= any(index.is_behind() for index in self.recall_indexes)
-        self.told += [memory for memory in (*rules, *pinned) if memory not in self.told]
+        self.note_told(m for m in self.best() if m["id"] in (*rules, *pinned))
         if untold := len(self.rules_left_out(rules)):
             self.session.notify(
                 f"{counted(untold, 'rule')} did not fit and went untold; `forget` some"
@@ -11076,17 +11078,23 @@ class Recall:
         budget.spend(
             fenced(self.BRIEF_HEADING, [*lines, "## Also remembered", self.more(99999), "\n"])
         )
-        listed = (memory for memory in self.best() if not memory.get("waits_for_subject"))
-        others = [memory for memory in listed if not (memory["stands"] or only_rules)]
-        if facts := self.fitting(others, budget, self.FACT_EXCERPT):
+        if facts := {} if only_rules else self.first_facts(budget):
             lines += ["## Also remembered", *facts.values()]
-            commands = (m["id"] for m in others if LEARNED_COMMAND.match(m["text"]))
-            self.told += [key for key in commands if key in facts and key not in self.told]
         known = sum(index.count for index in self.recall_indexes)
         left_out = known - len(rules) - len(pinned) - len(facts) - len(self.needless)
         if left_out and (lines or rules):
             lines.append(self.more(left_out))
         return self.blocks(self.BRIEF_HEADING, rules, lines)
+
+    def first_facts(self, budget: Budget) -> dict[str, str]:
+        """Others are told again when a prompt is about them, which counts as their use."""
+        listed = [m for m in self.best() if not (m["stands"] or m.get("waits_for_subject"))]
+        facts = self.fitting(listed, budget, self.FACT_EXCERPT)
+        self.note_told(m for m in listed if m["id"] in facts and m.get("is_for_start"))
+        return facts
+
+    def note_told(self, memories: Iterable[Json]) -> None:
+        self.told += [memory["id"] for memory in memories if memory["id"] not in self.told]
 
     def rules_left_out(self, told: dict[str, str]) -> set[str]:
         """Pages that were written by hand, or that came from two machines, can pass the limit."""
@@ -11102,7 +11110,7 @@ class Recall:
             (score * memory["rank"] ** 0.1, memory)
             for recall_index in self.recall_indexes
             for shared, memory in recall_index.matches(topics)
-            if (score := self.fit(memory, both_ends, shared, weight)) >= self.RELEVANT
+            if (score := self.fit(memory, prompt[:16_000], shared, weight)) >= self.RELEVANT
         ]
         scored.sort(key=lambda entry: -entry[0])
         return [memory for score, memory in scored if score > 0.6 * scored[0][0]]
@@ -11173,8 +11181,15 @@ class Recall:
     def fit(self, memory: Json, prompt: str, shared: float, weight: float) -> float:
         """A model's cues know what matters about a memory, where shared words only guess."""
         if cues := memory.get("cues"):
-            return self.CUED if any(has_cue(prompt, cue) for cue in cues) else 0
+            said = self.said_in(prompt)
+            return self.CUED if any(has_cue(said, cue) for cue in cues) else 0
         return self.relevance(shared, weight, memory["weight"])
+
+    @staticmethod
+    def said_in(prompt: str) -> str:
+        """What the user typed, and the errors in what they pasted. The rest has any words."""
+        errors = (line for line in prompt.splitlines() if FAILURE_LINE.search(line))
+        return "\n".join((*typed_lines(prompt), *errors))
 
     def relevance(self, shared: float, prompt: float, memory: float) -> float:
         """From the weight of what they share, and of each. One shared word is seldom enough."""
@@ -12676,12 +12691,22 @@ def command_and_arguments(words: list[str]) -> Json:
     return {"command": words[0], "args": words[1:]}
 
 
+READERS_ROLE = "You read records, and answer in JSON."
+
+
 class Headless(msgspec.Struct):
     """How an agent answers one prompt from its input, with as few tools and traces as it allows."""
 
     arguments: list[str]
     variables: dict[str, str] = {}
     files: dict[str, str] = {}  # in the folder that it is started in
+    more_arguments: Callable[[], list[str]] = list  # which depend on the user's settings
+
+
+def without_codex_servers() -> list[str]:
+    """Codex has no flag for them all, and its sandbox doesn't cover an MCP server."""
+    servers = as_dict(codex_settings(Path(native_path(CODEX.folder()))).get("mcp_servers"))
+    return [word for name in servers for word in ("-c", f"mcp_servers.{name}.enabled=false")]
 
 
 class Client(msgspec.Struct, kw_only=True):
@@ -12873,7 +12898,7 @@ CLIENT_ROWS = (
         hand_over=to_claude,
         headless=Headless(
             [*"-p --safe-mode --no-session-persistence --output-format json".split()]
-            + ["--tools", "", "--system-prompt", "You read records, and answer in JSON."]
+            + ["--tools", "", "--system-prompt", READERS_ROLE]
         ),
         skills_home=".claude",
         through_shell=False,
@@ -12895,7 +12920,9 @@ CLIENT_ROWS = (
         hand_over=to_codex,
         headless=Headless(
             "exec --ephemeral --skip-git-repo-check --disable hooks --disable shell_tool"
-            " --disable plugins --disable apps -s read-only -".split()
+            " --disable plugins --disable apps --disable view_image --disable code_mode_host"
+            " -c agents.enabled=false -c web_search=disabled -s read-only -".split(),
+            more_arguments=without_codex_servers,
         ),
         skills_home=".agents",
         transcript_patterns=("*sessions/**/rollout-*.jsonl", "*sessions/**/rollout-*.jsonl.zst"),
@@ -12944,8 +12971,12 @@ CLIENT_ROWS = (
         flags=("--output", "text", "--notices", "stderr"),
         hand_over=to_opencode,
         headless=Headless(
-            "run --pure --title reflect --format json".split(),
+            "run --pure --title reflect --format json --agent ai-memory".split(),
             {"OPENCODE_DB": ":memory:", "OPENCODE_PERMISSION": '{"*":"deny"}'},
+            {  # Only an agent's own permissions override all that the user has allowed.
+                "opencode.json": '{"share":"disabled","snapshot":false,"agent":{"ai-memory":'
+                f'{{"mode":"primary","prompt":"{READERS_ROLE}","permission":"deny"}}}}}}'
+            },
         ),
         skills_home=".agents",
         database=opencode_database,
@@ -12984,7 +13015,10 @@ CLIENT_ROWS = (
         hook_form=CommentedHookFile,
         handler=qwen_handler,
         hand_over=to_gemini,
-        headless=Headless("--safe-mode --chat-recording=false --max-tool-calls 0".split()),
+        headless=Headless(
+            [*"--safe-mode --chat-recording=false --max-tool-calls 0".split()]
+            + ["--system-prompt", READERS_ROLE]
+        ),
         skills_home=".agents",
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure".split(),
         optional_events=OPTIONAL_EVENTS.split(),
@@ -17493,6 +17527,7 @@ def recall_entry(memory: Memory, row: sqlite3.Row, weight: float, caution: str) 
         "expires": parse_time(memory.expires_at),
         "stands": memory.stands(),
         "cues": [*filter(topics_of, memory.cues)],
+        "is_for_start": memory.recurs or bool(LEARNED_COMMAND.match(memory.text)),
         "waits_for_subject": bool(memory.written_by) and not memory.recurs,
         "rank": memory.rank + precedence_of(memory),
         "weight": round(weight, 2),
@@ -18876,12 +18911,12 @@ class Batch:
             heading = "" if before and before.task is shown.task else shown.task_heading()
             shown.text = self.cleaned(shown.text)
             part = f"{self.cleaned(heading)}\n{shown.text}"
-            if before and (before.id == last or len(part) > room):
+            if before and (before.id == last or size_of(part) > room):
                 self.is_last = False
                 break
             self.turns.append(shown)
             self.parts.append(part[: max(room, self.characters // 4)])
-            room -= len(part) + 1
+            room -= size_of(part) + 1  # in bytes, as agents measure what a tool returns
         if last and [shown.id for shown in self.turns[-1:]] != [last]:
             raise AiMemoryError(f"batch {last} is done already; `reflect --print` gives the next")
 
@@ -19273,19 +19308,34 @@ class Reader:
     def ask(self, digest_text: str) -> Json:
         if self.llm:
             with self.llm.attempt():
-                printed = self.llm.complete("You read records, and answer in JSON.", digest_text)
+                printed = self.llm.complete(READERS_ROLE, digest_text)
             return checked_answer(printed, f"{self.title}'s answer")
         status, printed, complaint = self.run(digest_text)
-        self.dollars += sum(map(float, re.findall(r'"total_cost_usd": ?(\d+\.\d+)', printed)[-1:]))
+        costs = re.findall(r'"(?:total_cost_usd|cost)": ?(\d+\.\d+)', printed)
+        self.dollars += sum(map(float, costs[-1:]))
         has_failed = status or re.search(r'"(?:is_error": ?true|type": ?"error")', printed)
         if answer_in(printed[:PAGE_BYTES]) or not has_failed:
             return checked_answer(printed, f"{self.title}'s answer")
-        said = first_text(as_dict(parse_object(printed)), "result") or f"{printed} {complaint}"
-        said = one_line(scrub(said.strip()[-FEW_LINES:], PARAGRAPH), FEW_LINES)
+        complaint = plain_newlines(complaint).replace(digest_text, "")  # Codex repeats its prompt
+        said = self.last_words(printed, complaint) or f"status {status}"
+        said = one_line(scrub(said, PARAGRAPH), FEW_LINES)
         if USAGE_LIMIT.search(said):
             raise AiMemoryError(f"{self.title} is at its limit ({said})")
         program = AGENTS[self.name].program
-        raise AiMemoryError(f"{self.title} failed ({said}); check that `{program}` is logged in")
+        raise AiMemoryError(
+            f"{self.title} failed ({said}); check that it runs, and that `{program}` is logged in"
+        )
+
+    @staticmethod
+    def last_words(printed: str, complaint: str) -> str:
+        """Why an agent failed: from its report in JSON, or else the last thing that it said."""
+        for text in (printed, complaint):
+            report = as_dict(parse_object(text[text.rfind("\n{") + 1 :]))
+            error = as_dict(report.get("error"))
+            if said := first_text(report | error | as_dict(error.get("data")), "result", "message"):
+                return said
+        text = re.sub(r"\ntokens used\n.*", "", f"{printed}\n{complaint}")
+        return re.split(r"\n(?=\S)", text.strip())[-1]
 
     def run(self, digest_text: str) -> tuple[int, str, str]:
         """In a folder with capture off, since some agents keep even this session."""
@@ -19296,6 +19346,7 @@ class Reader:
             replace_file(os.path.join(folder, *name.split("/")), utf8(text))
         model = ["--model", self.model] if self.model else []
         words = [program_of_agent(installer), *headless.arguments, *model]
+        words += headless.more_arguments()
         inherited = {name for a in AGENT_ROWS for name in (a.shell_variable, a.session_variable)}
         variables = {k: v for k, v in child_environment().items() if k not in inherited}
         variables |= {PERSIST: "off", "AI_MEMORY_HANDOFF": "off", **headless.variables}
@@ -19308,7 +19359,7 @@ class Reader:
             try:
                 status, *output = run_to_end(command, given, variables, seconds, plain_path(folder))
             except subprocess.TimeoutExpired as error:
-                remedy = "`timeout` under [reflect] allows more"
+                remedy = "it may be waiting out a limit. `timeout` under [reflect] allows more"
                 cause = f"{self.title} gave no answer within {seconds:g} s; {remedy}"
                 raise AiMemoryError(cause) from error
             except OSError as error:
@@ -23455,6 +23506,8 @@ class Operations:
         self.require_reach(self.scope.id)
         if not allows_capture(local_checkout(self.store, self.scope.checkout)):
             raise AiMemoryError(f"capture is off in {self.scope.name}, so its history isn't read")
+        if self.caller:  # an agent would cut a longer reply of its shell
+            characters = Reader.SMALL_BATCH
         named = TURN_RANGE.fullmatch(first_text(answer or {}, "batch"))
         if answer is None:
             return Batch(self.wiki, self.scope, (), characters), None

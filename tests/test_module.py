@@ -8,6 +8,7 @@ import re
 import subprocess
 import symtable
 import sys
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from unittest import mock
 
@@ -50,6 +51,14 @@ def used_too_early(source):
         if early := used & (later - known):
             found[parts[number].partition("\n")[0]] = early
     return found
+
+
+def test_no_name_is_given_to_two_things():
+    body = ast.parse(SOURCE).body
+    names = [node.name for node in body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    targets = (target for node in body if isinstance(node, ast.Assign) for target in node.targets)
+    names += [target.id for target in targets if isinstance(target, ast.Name)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_a_part_uses_only_the_parts_before_it():

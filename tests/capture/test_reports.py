@@ -77,6 +77,19 @@ def test_codexs_deleted_worktrees_are_filed_by_their_remote(world):
     assert reasons_for(world, "heron.svg") == ["Draw the heron on the front page"]
 
 
+@pytest.mark.parametrize("folder, projects", [("store", 1), ("scratch", 3)])
+def test_a_deleted_checkouts_sessions_stay_together_if_it_bore_its_repositorys_name(
+    world, folder, projects
+):
+    gone = world.home / "work" / folder
+    Claude(world, False, gone).ask(OAUTH)
+    for owner in ("ann", "team"):
+        remote = {"repository_url": f"https://example.com/{owner}/store"}
+        Codex(world, False, gone, git=remote).ask(COUPONS)
+    world.run("import", "sessions")
+    assert len(world.json("projects")) == projects
+
+
 @pytest.fixture
 def submodule(world):
     """One in which a session of the outer repository left an edit, at its limit."""

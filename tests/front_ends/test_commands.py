@@ -97,15 +97,16 @@ def test_the_command_at_the_end_of_a_handoff_reads_what_was_left_out(world):
     assert world.run(*arguments).stdout.count("importer number") == 12
 
 
-def test_another_projects_session_is_shown_by_its_id_but_not_made_pending_here(world):
+def test_another_projects_session_is_shown_and_chosen_by_its_id_but_not_made_pending_here(world):
     blog = world.repository("blog")
     work(world, "Write the blog post.", cwd=blog)
     [entry] = listed(world, cwd=blog).values()
     assert "Write the blog post." in world.run("handoff", entry["id"]).stdout
-    for arguments in ([entry["id"], "--project", "shop"], ["--use", entry["id"]]):
-        done = world.run("handoff", *arguments, check=False)
-        assert (done.returncode, done.stdout) == (1, "")
-        assert entry["id"] in done.stderr and "--list" in done.stderr
+    done = world.run("handoff", entry["id"], "--project", "shop", check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert entry["id"] in done.stderr and "--list" in done.stderr
+    assert "in blog" in world.run("handoff", "--use", entry["id"]).stdout
+    assert "blog post" not in world.handoff("codex")
 
 
 def test_reports_work_before_init_and_create_nothing(world):

@@ -102,6 +102,23 @@ def test_a_failure_outlasts_many_narrow_passes(claude):
     assert_in_order(text, "`pytest` FAILED", "test_39.py` passed")
 
 
+def test_a_failure_says_when_another_check_has_passed_since(claude):
+    claude.shell("go build ./sync", "sync.go:3: undefined: Batch", status=1)
+    claude.shell("make test", "4 passed")
+    assert_in_order(
+        handed_on(claude), "Last run of `go build ./sync` FAILED", "another check passed"
+    )
+
+
+def test_words_that_a_command_only_searches_for_are_not_taken_for_what_it_did(claude):
+    claude.result(claude.call("Edit", file_path=str(claude.world.project / "sync.py")))
+    claude.shell('grep -l "git init" a.sh | xargs sed -i "s/git commit /git ci /"')
+    claude.shell("grep -v _test.go files.txt")
+    handoff = handed_on(claude)
+    assert "outside this checkout" not in handoff and "its last `git" not in handoff
+    assert "latest first: files.txt, a.sh\n" in handoff
+
+
 # Subagents
 
 
@@ -156,7 +173,32 @@ def test_repeated_edits_with_no_place_are_counted(claude):
     assert "notes.txt (3 edits)" in task_in(handed_on(claude))
 
 
+def test_an_edit_that_failed_is_told_only_until_one_of_that_file_succeeds(claude):
+    for name, has_failed in (("a.py", True), ("b.py", True), ("a.py", False)):
+        call = claude.call("Edit", file_path=str(claude.world.project / name))
+        claude.result(call, "String not found" if has_failed else "", has_failed)
+    assert "- Failed to edit b.py\n- Edited a.py\n" in handed_on(claude)
+
+
 # What is live, and what is done
+
+
+def test_a_compactions_summary_keeps_its_goal_and_what_is_pending(claude):
+    middle = "\n".join(f"- Looked at table {n}." for n in range(200))
+    summary = f"1. Goal: halve the hour\n{middle}\n\n7. Pending: index the orders"
+    orders = "Please continue the conversation from where we left it off."
+    text = f"This session is being continued.\nAnalysis:\n{CHATTER}\n\nSummary:\n{summary}"
+    claude.prompt(f"{text}\n{orders}", isCompactSummary=True)
+    handoff = handed_on(claude)
+    assert_in_order(handoff, "later steps override it", "halve the hour", "index the orders")
+    assert orders not in handoff and "once more" not in handoff
+
+
+def test_an_answered_task_with_items_open_says_so_in_its_heading(claude):
+    claude.result(claude.call("TodoWrite", todos=[{"content": "Index it", "status": "pending"}]))
+    claude.reply("The first half is done.")
+    claude.line("system", subtype="turn_duration")
+    assert status_of(handed_on(claude)).endswith("answered, with to-do items still open")
 
 
 def test_the_files_read_for_this_task_come_apart_from_those_of_earlier_ones(claude):

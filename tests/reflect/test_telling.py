@@ -82,3 +82,23 @@ def test_a_quiet_start_stays_short_beside_the_rules(world):
     told = world.handoff()
     assert rules_told(told) == [rule] and told.count("Trap") > 3
     assert len(told.partition("<!-- ai-memory:user-rules:end -->")[2]) < 1500
+
+
+CUES = ["redis coupon", "ECONNREFUSED 6379", "redis notes", "クーポン保存"]
+PROMPTS_AND_CUES = {
+    "Could the coupons go into Redis?": False,
+    "Could coupons use Redis?": True,
+    "Why this?\n\nError: connect ECONNREFUSED 127.0.0.1 6379": True,
+    "クーポン保存の場所を変えたい": True,
+    "Redis is not what I meant": False,
+    "Tidy up tests/redis_coupon_helpers/a.py": False,
+    "Why is this slow?\n\n$ ./load --redis --coupon 5\n$ ./report": False,
+    ON_SUBJECT: False,
+}
+
+
+def test_a_memory_with_cues_is_told_only_where_the_words_of_one_stand_together(world):
+    imported(world, COUPONS, days=30)
+    reflected(world, DECISION | {"cues": CUES})
+    told = {text: DECISION["text"] in world.session().prompt(text) for text in PROMPTS_AND_CUES}
+    assert told == PROMPTS_AND_CUES
