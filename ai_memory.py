@@ -8553,7 +8553,7 @@ class Check:
             return "was started in the background"
         if self.passed and self.is_status_hidden and not any(map(RESULT_LINE.search, self.lines)):
             return "ran, with its exit status hidden"
-        return {True: "passed", False: "FAILED", None: "ran, result unknown"}[self.passed]
+        return {True: "passed", False: "FAILED", None: "ran, exit status unknown"}[self.passed]
 
     def describe(self) -> str:
         place = f" in {one_line(self.folder, 60)}" if self.folder else ""
@@ -8921,8 +8921,10 @@ class Statement(Passage):
 class Quotation(Passage):
     """A text that keeps its paragraphs and lists."""
 
+    for_ending = 0.25  # of its room, if it must be cut
+
     def shortened(self, length: int) -> str:
-        return excerpt(self.text, length)
+        return excerpt(self.text, length, self.for_ending)
 
     def render(self, length: int) -> str:
         text = self.shortened(length)
@@ -9218,8 +9220,8 @@ class CurrentTask:
 
     def status(self) -> str:
         turn = self.turns[-1]
-        is_approved = any(map(approves_plan, turn.events))
-        is_planning = turn.opening.get("mode") == "plan" and not is_approved
+        has_left_it = any(map(approves_plan, turn.events)) or changed_files(turn.events)
+        is_planning = turn.opening.get("mode") == "plan" and not has_left_it
         mode = ", in plan mode (no edits until the user approves a plan)" if is_planning else ""
         if self.is_finished:
             return f"## Last task: answered{mode}"
@@ -9258,6 +9260,7 @@ class CurrentTask:
                 self.add_step(event)
         label = f"Agent, closing turn {turn.number}:"
         reply = Quotation(label, without_file_links(turn.answer), self.heading)
+        reply.for_ending = 0.6  # the next request takes up what it proposed, which comes last
         self.add(reply, self.earlier_answers)
 
     def add_work(self, turn: Turn) -> None:
@@ -9282,6 +9285,9 @@ class CurrentTask:
                 self.add(Passage(label, call_words(event), self.work), self.decisive)
             elif self.says_something(event):
                 self.add_step(event)
+        read = files_read(events[events.index(last) :]) if last in events else []
+        if read and turn is self.turns[-1]:  # or a remark such as "Let me check" would seem undone
+            self.add(Listing("- Read since that remark: ", read[::-1], self.work), self.routine)
 
     def add_last_message(self, turn: Turn, reply: Event) -> None:
         is_current = turn is self.turns[-1]
@@ -9694,28 +9700,32 @@ class Account:
         requests = task.earlier_requests[::-1]
         findings = task.findings[::-1]
         routine = task.routine[::-1]
+        edits = [step for step in routine if isinstance(step, Edits)]
         commands = [step for step in routine if isinstance(step, CommandStep)]
         longest = sorted(findings, key=lambda finding: -len(finding.text))[:2]
-        for line in past[self.RECENT_TURNS :]:
+        for line in past[self.RECENT_TURNS - 1 :]:
             line.has_outcome = False  # what the user said may still bind
+        may_lean_on_past = len(task.turns) == 1 and size_of(task.turns[0].prompt) <= SHORT_REQUEST
         is_cut_anyway = size_of(task.turns[-1].prompt) > whole * 3 // 4
         return [
             (routine[:2], FEW_LINES),
-            (self.read, 2 * ONE_LINE),
+            (self.read, ONE_LINE),
             (findings[:1] + longest if is_cut_anyway else [], PARAGRAPH),
             (task.request + task.last_message + task.decisive, UNLIMITED),
             (routine[: self.LAST_STEPS], FEW_LINES),
             (self.agreed[1:], UNLIMITED),
-            ([step for step in routine if isinstance(step, Edits)], FEW_LINES),
+            (edits[: self.LAST_STEPS], FEW_LINES),
             (self.read[:1], PARAGRAPH),
             (findings, FEW_LINES),
             (past[: self.RECENT_TURNS], ONE_LINE),
-            (answers[:1] + requests[-1:], whole * 25 // 100),
+            (answers[:1] + requests[-1:], whole * 28 // 100),
             (findings, PARAGRAPH),
-            (answers[:2] + requests, PARAGRAPH),
+            (answers[:2] + requests[:2], PARAGRAPH),
             (longest, 3 * PARAGRAPH),
-            (commands[: 2 * self.LAST_STEPS], FEW_LINES),
-            (past[: 4 * self.RECENT_TURNS], ONE_LINE),
+            (edits, FEW_LINES),
+            (commands[: self.LAST_STEPS], FEW_LINES),
+            (past[: 3 * self.RECENT_TURNS], ONE_LINE),
+            (past[:1] if may_lean_on_past else [], 2 * PARAGRAPH),
         ]
 
     def past_turns(self) -> list[PastTurn]:
@@ -23688,7 +23698,7 @@ def shown_hits(hits: list[Hit], given: Json) -> list[Json]:
         fields |= {"project": hit.project} if given["everywhere"] or given.get("scopes") else {}
         fields |= {"date": readable(hit.date)[:10]}
         fields |= {"answer": hit.answer} if hit.answer else {"snippet": one_line(hit.snippet, 130)}
-        if hit.answer or f"{hit.id}, " not in answered:
+        if hit.answer or not hit.turn or f"{hit.id}, " not in answered:
             shown.append(fields)
     while not given["limit"] and len(json.dumps(shown, ensure_ascii=False)) > SEARCH_CHARACTERS:
         shown.pop()

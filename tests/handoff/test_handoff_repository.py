@@ -89,7 +89,7 @@ def test_a_failure_stays_until_that_check_passes_in_its_folder(
         ("dotnet test", "Failed!  - Failed:     2, Passed:    29", "` FAILED"),
         ("mvn test", "[INFO] BUILD SUCCESS", "` passed"),
         ("cargo test", "test result: ok. 14 passed\ntest result: ok. 0 passed", "14 passed"),
-        ("make test", "", "` ran, result unknown"),
+        ("make test", "", "` ran, exit status unknown"),
     ],
 )
 def test_without_an_exit_status_the_runners_verdict_counts(world, command, output, said):
