@@ -17195,6 +17195,9 @@ class Answers:
         self.index = search.index
         self.turns_of = functools.cache(functools.partial(indexed_turns, search.index))
         self.shown: set[tuple[str, int | None]] = set()  # turns, after their sessions
+        # Stemming every word would take as long as the search, and a term opens as its word does.
+        openings = (re.escape(term.strip()[:3]) for term in search.rarity)
+        self.may_match = re.compile("|".join((*openings, "[^ -~]"))).search
 
     def add_to(self, hits: list[Hit]) -> None:
         """The best one's answer has another session's turn on its subject too, in order of time."""
@@ -17294,7 +17297,8 @@ class Answers:
         )
         for line in filter(TOKEN.search, LAYOUT.sub("", text).splitlines()):
             for place, words in enumerate(self.SENTENCES.findall(" ".join(line.split()))):
-                terms = " ".join(("", *terms_in(words), ""))
+                likely = (word for word in words.split() if self.may_match(word.lower()))
+                terms = " ".join(("", *terms_in(" ".join(likely)), ""))
                 found = sum(rarity[term][0] for term in rarity if term in terms)
                 own = standing + (self.NAMES_CODE if "`" in words else 0)
                 yield Sentence(speaker, words.strip(), own, weight, found, not place)
