@@ -88,7 +88,11 @@ def now_ms() -> int:
 
 def format_time(at: int) -> str:
     """In this machine's time zone, as people mean a day."""
-    return time.strftime("%Y-%m-%d %H:%M %z", time.localtime(at // 1000)).replace("+0000", "UTC")
+    return (
+        time.strftime("%Y-%m-%d %H:%M %z", time.localtime(at // 1000))
+        .replace("-0000", "+0000")
+        .replace("+0000", "UTC")
+    )
 
 
 def iso_time(at: int) -> str:
@@ -4176,7 +4180,7 @@ class ToolCalls:
     SCRATCH_REPOSITORY = Regex(
         r"""(?s)(?<!["'])\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp"""
     )
-    ENTERED_FOLDER = Regex(r"""[\s(]*+cd ["']?([^\s"';&$]++)["']? ?[;&]""")
+    ENTERED_FOLDER = Regex(r"""[\s(]*+(?:cd|pushd) ["']?((?:\$(?=\w))?[^\s"';&$]++)["']? ?[;&]""")
     DEFINITION = Regex(
         r"(?m)^[ \t+]*+(?:@@ )?(?:(?:export|default|pub|async|public|private|static) )*+"
         r"(?:def|class|func(?: \([^)\n]*+\))?|fn|function|impl|struct|interface) (\w{1,60}+)"
@@ -6088,6 +6092,10 @@ def events_of(turns: Iterable[Turn]) -> list[Event]:
     return [event for turn in turns for event in turn.events]
 
 
+# "Ship it", "do that again", "commit this"
+DANGLING_PRONOUN = Regex(r"(?i)\b(?:it|them)\b|\b(?:that|this|those)(?=\W*\Z| (?:again|now|and)\b)")
+# In bytes. A request this short means little by itself: "yes", "B", "do the rest", "続けて".
+BARE_REQUEST = 30
 SHORT_REQUEST = 120  # it still may: "fix 1 and 3, and open an issue for the other one"
 
 
@@ -6193,7 +6201,10 @@ class TaskFold:
             self.state |= {"asked": title, "asked_rank": rank, "asked_at": prompt["at"]}
 
     def rank_of(self, request: str) -> int:
-        if size_of(request) < self.SHORTEST_TITLE:
+        size = size_of(request)
+        if size < self.SHORTEST_TITLE or (
+            size <= BARE_REQUEST and DANGLING_PRONOUN.search(request)
+        ):
             return self.BARE
         return self.QUESTION if is_question(request) else self.REQUEST
 
@@ -6428,7 +6439,9 @@ if TYPE_CHECKING:
         v: int
         card: Card
         run: int  # how many sessions have had this id
-        root: str  # the checkout that it began in
+        root: str  # the checkout that its work is in
+        entered: str  # the worktree that its agent last moved into
+        left: Card  # the place, branch and files of edits that it left uncommitted elsewhere
         branch: str
         started: bool  # its start hook has run
         last_hook: int
@@ -6609,12 +6622,22 @@ class CardFold:
     def move(self, event: Event) -> None:
         """Work is where its edits are. Merely entering a worktree moves it while it has none."""
         card = self.card
-        is_edit = event["kind"] == "edit" and event.get("ok", True)
+        if "subagent" in event:
+            return
+        if event["kind"] == "branch":
+            self.state["entered"] = event["place"]
+        is_aside = "files" in card and self.state.get("entered") == card["place"]
+        is_edit = event["kind"] == "edit" and event.get("ok", True) and not is_aside
         is_entry = event["kind"] == "branch" and "files" not in card
-        if (is_edit or is_entry) and event["place"] != card["place"] and "subagent" not in event:
-            card["place"] = event["place"]
-            card.pop("files", None)
-            self.state["root"] = native_path(checkout_folder(self.store, event["place"]))
+        if (is_edit or is_entry) and event["place"] != card["place"]:
+            if files := card.pop("files", None):
+                self.state["left"] = {"place": card["place"], "files": files}
+                self.state["left"]["branch"] = card.get("branch", "")
+            self.settle_at(event["place"])
+
+    def settle_at(self, place: str) -> None:
+        self.card["place"] = place
+        self.state["root"] = native_path(checkout_folder(self.store, place))
 
     def task(self) -> TaskFold:
         fold = TaskFold(self.state.setdefault("task", {}))
@@ -6726,12 +6749,16 @@ class CardFold:
     def note_action(self, event: Event) -> None:
         """Keep the list of its uncommitted files, and see whether it has taken up a task."""
         card = self.card
-        if edited := changed_files([event]):
+        is_here = event.get("place", card["place"]) == card["place"] or "subagent" in event
+        if edited := changed_files([event]) if is_here else []:
             card.pop("aside", None)
             older = (path for path in card.get("files", ()) if path not in edited)
             card["files"] = [*older, *edited][-self.FILES_ON_CARD :]
         elif "git commit" in event.get("text", "") and "elsewhere" not in event:
             card.pop("files", None)
+            if left := self.state.pop("left", None):  # what is unfinished is there
+                card |= left
+                self.settle_at(left["place"])
         if "offered" in self.state and "git" not in event:
             self.weigh_evidence(
                 edited, self.FETCHED_HANDOFF.findall(event.get("text", "")), event["at"]
@@ -6752,6 +6779,9 @@ class CardFold:
         card.pop("aside", None)
         card["took"] = dict([*card.get("took", {}).items(), (key, source["worked"])][-32:])
         card["lineage"] = [key, *source.get("lineage", ())][:ANCESTORS]
+        if source.get("files") and source.get("place", card["place"]) == card["place"]:
+            files = dict.fromkeys((*source["files"], *card.get("files", ())))
+            card["files"] = [*files][-self.FILES_ON_CARD :]  # they are its own to finish now
         self.state["undecided"] = False
         if offered := self.state.get("offered"):
             self.state["offered"] = [other for other in offered if other["session"] != key]
@@ -8488,6 +8518,8 @@ class Check:
     """One run of a test suite, linter or build."""
 
     CHECK_OPTIONS = Regex(r"(?<=mvn)w|(?<=gradle)w| (?:run|clean|[+-]\S+)(?= )")
+    NARROWING = Regex(r" (-short|--(?:lib|bins?|doc|lf|last-failed|new-from-rev)|-Dskip\w*)\b")
+    WIDENING = Regex(r" (--workspace|--all(?:-\w+)?|--?tags)\b")
     NO_SUCH_CHECK = Regex(r"command not found|no task \S+ found|Missing script|No rule to make")
     ALL_WELL = Regex(r"OK\b|[= ]*\d+ passed(?!.*(?:failed|error))|(?:\[INFO\] )?BUILD SUCCESS")
 
@@ -8499,6 +8531,10 @@ class Check:
         self.family: str = self.CHECK_OPTIONS.sub("", found[1] or found[2] or found[3])
         arguments = PATH_WORD.findall(REDIRECTION.sub("", found.string[found.end() :]))
         self.targets = {a for a in arguments if a[0] != "-" and a not in (".", "./...", "run")}
+        if self.family.startswith("go ") and not self.targets and "./..." not in arguments:
+            self.targets = {"./"}  # only the package that it stands in
+        self.narrowed = set(self.NARROWING.findall(part))
+        self.widened = set(self.WIDENING.findall(part))
         self.lines: list[str] = event.get("output", "").splitlines()
         self.bad_lines = [line for line in self.lines if FAILURE_LINE.search(line)]
         self.passed: bool | None = event.get("ok")
@@ -8531,8 +8567,11 @@ class Check:
         """Whether it is that check again, in its folder, on no less. Failures need a result."""
         if (self.family, self.folder) != (earlier.family, earlier.folder):
             return False
-        if earlier.passed is False and (self.passed is None or self.is_detached):
+        is_less = self.narrowed - earlier.narrowed or earlier.widened - self.widened
+        if earlier.passed is False and (self.passed is None or self.is_detached or is_less):
             return False
+        if self.targets == {"./"}:
+            return earlier.targets == self.targets
         return not self.targets or bool(earlier.targets and self.takes_in(earlier.targets))
 
     def takes_in(self, targets: set[str]) -> bool:
@@ -8606,8 +8645,8 @@ def command_succeeded(event: Event) -> bool | None:
     return verdicts[-1] if verdicts else event.get("ok")
 
 
-def last_checks(events: list[Event]) -> list[Check]:
-    """The last result of each check, oldest first."""
+def last_checks(events: list[Event], apart: Collection[int] = ()) -> list[Check]:
+    """The last result of each check, oldest first. Those at the places `apart` don't count."""
     COMMANDS_WEIGHED = 120
     CHECKS_WEIGHED = 32  # beyond them, only failures are
 
@@ -8617,7 +8656,7 @@ def last_checks(events: list[Event]) -> list[Check]:
     latest = {
         (event["text"], event.get("folder"), event.get("background")): order
         for order, event in enumerate(events)
-        if event["kind"] == "command" and "elsewhere" not in event  # that is another's result
+        if event["kind"] == "command" and "elsewhere" not in event and order not in apart
     }
     checks: list[Check] = []
     later: list[Check] = []
@@ -9027,8 +9066,6 @@ def short_paths(paths: list[str]) -> list[str]:
 
 # --- The current task: the last request, what it leans on, and its work in order ------------------
 
-# In bytes. A request this short means little by itself: "yes", "B", "do the rest", "続けて".
-BARE_REQUEST = 30
 FOLLOW_UP = 400  # it may answer a question or pick from a list, and say more besides
 MOST_LEAD_UP = 4  # turns, not counting those with a bare request
 ANNOUNCEMENT = 80
@@ -9052,10 +9089,14 @@ def depends_on(turn: Turn, before: Turn, longest: int) -> bool:
     size = size_of(turn.prompt)
     if not before.is_answered() or size <= BARE_REQUEST or turn.source:
         return True
-    if size > longest:
-        return False
-    offers_choice = closing_question(before.answer) or len(LISTED_LINE.findall(before.answer)) > 1
-    return bool(offers_choice) or any(event.get("form") == "plan" for event in before.of("summary"))
+    return size <= longest and offers_choice(before)
+
+
+def offers_choice(turn: Turn) -> bool:
+    """By a question, a list or a plan."""
+    if closing_question(turn.answer) or len(LISTED_LINE.findall(turn.answer)) > 1:
+        return True
+    return any(event.get("form") == "plan" for event in turn.of("summary"))
 
 
 def task_start(turns: list[Turn]) -> int:
@@ -9437,6 +9478,29 @@ def last_edit_in(events: list[Event], changed: int) -> int:
     return last
 
 
+def steps_on_other_code(events: list[Event], place: str) -> set[int]:
+    """Those in another worktree, and those while a branch was visited or the work was stashed."""
+    places = [e["place"] for e in events if "place" in e and e["kind"] != "open"]
+    edited = [e["place"] for e in events if "place" in e and e["kind"] == "edit"]
+    here = home = place if place in places else (edited or places or [""])[-1]
+    git = GitHistory([])
+    left: dict[tuple[str, bool], int] = {}  # when each state of the code was, with no edit since
+    state = ("", False)
+    apart: set[int] = set()
+    for order, event in enumerate(events):
+        here = event.get("place", here) if places else home
+        git.add(order, event)
+        before, state = state, (git.branch, git.settled_by == "stash")
+        if here != home:
+            apart.add(order)
+        if event["kind"] == "edit":
+            left.clear()
+        elif state != before:
+            apart.update(range(left.pop(state, order) + 1, order))
+            left[before] = order
+    return apart
+
+
 def telling_runs(latest: list[Check], last_edit: int) -> list[list[Check]]:
     """The newest check, those that no edit has outdated, and first of all those left failing."""
     runs: dict[tuple[int, bool | None], list[Check]] = {}
@@ -9551,6 +9615,7 @@ class Account:
     """All that can be said of a session and of those that it continued."""
 
     CHECKS_SHOWN = 4
+    FAILURES_SHOWN = 6
     COMMITS_SHOWN = 3
     UNCOMMITTED_NAMED = 25
     RULES_SHOWN = 12
@@ -9613,7 +9678,7 @@ class Account:
             heading.label = "## Repository now"
         else:
             live = None
-        checks = self.check_lines(self.turns, live.last_change() if live else 0, heading)
+        checks = self.check_lines(self.turns, live, heading)
         branches = branch_lines(git, live.branch() if live else git.branch, heading)
         if live and live.repository.root != live.repository.main_root:
             branches.insert(
@@ -9754,7 +9819,7 @@ class Account:
         branch = live.branch() if live else git.branch
         own = (subject for subject in reversed(git.commits) if git.made_on[subject] in ("", branch))
         commits = [f"{git.commits[subject]} {subject}".strip() for subject in own]
-        label = "- The session's commits on this branch, newest first: "
+        label = "- The session committed on this branch, newest first: "
         listing = Listing(label, commits[: self.COMMITS_SHOWN], under, "; ", len(commits))
         return [listing] if commits else []
 
@@ -9799,17 +9864,21 @@ class Account:
         lines += [Listing(label, short_paths(own), under) for label, own in groups.items() if own]
         return lines
 
-    def check_lines(self, turns: list[Turn], changed: int, under: Passage) -> list[Passage]:
+    def check_lines(
+        self, turns: list[Turn], live: WorkTree | None, under: Passage
+    ) -> list[Passage]:
         """A failure stands until that check passes, but old ones don't crowd out the last pass."""
         events = events_of(turns)
-        last_edit = last_edit_in(events, changed)
-        latest = last_checks(events)
+        last_edit = last_edit_in(events, live.last_change() if live else 0)
+        latest = last_checks(
+            events, steps_on_other_code(events, live.project.place if live else "")
+        )
         last_pass = max((check.order for check in latest if check.passed), default=-1)
         runs = telling_runs(latest, last_edit)
         failing = sum(checks[0].passed is False for checks in runs)
-        del runs[self.CHECKS_SHOWN - 1 : failing]
+        del runs[self.FAILURES_SHOWN : failing]
         lines: list[Passage] = []
-        for checks in runs[: self.CHECKS_SHOWN]:
+        for checks in runs[: max(self.CHECKS_SHOWN, min(failing, self.FAILURES_SHOWN) + 1)]:
             turn = self.turn_of_event(turns, checks[0].order)
             notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
             notes += ["files were edited since"] if checks[0].order < last_edit else []
@@ -10179,8 +10248,6 @@ ABOUT_GOING_ON = (
     " start started left limit rate usage hit ran agent plan progress unfinished done next start"
     " pls thanks con eso esto por favor com isso mach damit mit bitte пожалуйста"
 )
-# "Ship it", "do that again", "commit this"
-DANGLING_PRONOUN = Regex(r"(?i)\b(?:it|them)\b|\b(?:that|this|those)(?=\W*\Z| (?:again|now|and)\b)")
 NAMES_AN_OBJECT = Regex(r"(?i)\b(?:the|my|our) ")
 TASK_ID = Regex(r"\b[0-9a-f]{8}\b")
 
@@ -10289,6 +10356,7 @@ def task_meant(store: Store, prompt: str, cards: list[Card], likeliest: Card | N
 # --- Delivery: which task is shown to whom, and who takes it --------------------------------------
 
 A_FEW_HOURS = 6 * 60 * MINUTE
+REFLOG_COMMIT = Regex(r"> (\d{1,12}) [+-]\d{4}\tcommit(?: \(amend\))?:")
 MEMORIES = "memories"  # their folder among a project's pages
 
 
@@ -10386,11 +10454,21 @@ class Offer:
         return any(self.has_edit_in(top, left, card) for top, left in by_checkout.items() if top)
 
     def has_edit_in(self, checkout: str, paths: list[str], card: Card) -> bool:
-        reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
-        if os.path.exists(reflog) and changed_at(reflog) > card["worked"]:
+        if committed := self.first_commit_since(checkout, card["worked"]):
             # After a commit, a file that changed again has someone else's edit.
-            paths = [path for path in paths if changed_at(path) <= card["worked"] + MINUTE]
+            paths = [path for path in paths if changed_at(path) <= committed]
         return bool(paths) and not self.uncommitted_in(checkout).isdisjoint(map(path_key, paths))
+
+    @staticmethod
+    def first_commit_since(checkout: str, at: int) -> int:
+        """The end of its second, which is all that git records, or 0."""
+        REFLOG_BYTES = 200_000
+        reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
+        if not os.path.exists(reflog) or changed_at(reflog) <= at:
+            return 0
+        latest = read_file(reflog, max(0, os.path.getsize(reflog) - REFLOG_BYTES))
+        seconds = REFLOG_COMMIT.findall(latest.decode("utf-8", "replace"))
+        return next((end for second in seconds if (end := int(second) * 1000 + 999) > at), 0)
 
     def uncommitted_in(self, root: str) -> set[str]:
         if root not in self.changes:
@@ -10624,8 +10702,12 @@ class Delivery:
         self.watch(due := offer.due())
         if held:
             self.announce("showing", held, offer.open_among(due, held))
-            return self.write(held, offer.open_among(due, held), offer.finished_since(held))
-        return "" if source == "resume" else self.in_short(offer, due, has_note=source != "clear")
+            text = self.write(held, offer.open_among(due, held), offer.finished_since(held))
+        else:
+            text = "" if source == "resume" else self.in_short(offer, due, source != "clear")
+        if text and due and due[0]["status"] == "done" and not offer.is_open(due[0]):
+            return f"{text}\n{offer.pointer(self.program())}".rstrip()
+        return text
 
     def has_been_told(self) -> bool:
         if "holds" not in self.card:
@@ -11526,7 +11608,11 @@ def tell(as_json: bool, value: object, text: str) -> None:
     if as_json:
         print_json(value)
     else:
-        print(ESCAPES.sub("", text))
+        print(with_plain_paths(ESCAPES.sub("", text)))
+
+
+def with_plain_paths(text: str) -> str:
+    return text.replace("\\\\?\\UNC\\", "\\\\").replace("\\\\?\\", "") if WINDOWS else text
 
 
 def plain_newlines(text: str) -> str:
@@ -12613,7 +12699,7 @@ def antigravity_handler(words: list[str], event: str) -> Json:
     return {"type": "command", "command": command, "timeout": 10}
 
 
-def vscode_handler(words: list[str], event: str) -> Json:
+def shell_handler(words: list[str], event: str) -> Json:
     return {"type": "command", "command": shell_command(words), "timeout": 10}
 
 
@@ -13065,7 +13151,7 @@ CLIENT_ROWS = (
         mcp_form=CommentedFile,
         mcp_fields={"type": "stdio"},
         hook_form=VsCodeHookFile,
-        handler=vscode_handler,
+        handler=shell_handler,
         events="SessionStart UserPromptSubmit PostToolUse Stop SubagentStart SubagentStop".split(),
         optional_events=["PreCompact"],
     ),
@@ -13108,14 +13194,15 @@ INSTRUCTION_FILES = ("CLAUDE.md", "AGENTS.md", "GEMINI.md")
 
 def carry_out_edit(title: str, file: SettingsFile, apply: bool, is_brief: bool) -> bool:
     if not file.is_changed():
-        print(f"{title}: nothing to change in {file.path}")
+        print(f"{title}: nothing to change in {plain_path(str(file.path))}")
         return False
     if not is_brief:
         print(file.difference())
     if apply:
         backup = file.save()
         kept = f" (the old file is {backup.name})" if backup else ""
-        print(f"{title}: {'wrote' if file.real.exists() else 'removed'} {file.path}{kept}")
+        done = "wrote" if file.real.exists() else "removed"
+        print(with_plain_paths(f"{title}: {done} {file.path}{kept}"))
     return True
 
 
@@ -13698,6 +13785,30 @@ def all_cards(store: Store) -> list[Card]:
     ]
 
 
+def open_tasks(offer: Offer) -> list[Card]:
+    """In every checkout, best first, and whether or not a window holds them."""
+    return sorted(offer.open_among(offer.ledger.cards.values()), key=offer.rank, reverse=True)
+
+
+def open_everywhere(store: Store, scopes: list[Scope] | None = None) -> list[tuple[Offer, Card]]:
+    offers = (scope.offer(whole=False) for scope in scopes or all_scopes(store))
+    tasks = [(offer, card) for offer in offers for card in open_tasks(offer)]
+    return sorted(tasks, key=lambda task: task[0].rank(task[1]), reverse=True)
+
+
+def stated_reset(store: Store, card: Card) -> int:
+    """When a session's limit ends: on the day that its client named, or else in a few hours."""
+    LONGEST_LIMIT = 31  # days
+    said = first_text(last_of(read_events(store, card, FIRST_EVENTS), "stop") or {}, "text")
+    if days := re.search(r"\bin (\d\d?) days?\b", said):
+        return int(card["worked"] + int(days[1]) * DAY)
+    for at in range(card["worked"] + DAY, card["worked"] + LONGEST_LIMIT * DAY, DAY):
+        day = datetime.date.fromtimestamp(at / 1000)
+        if re.search(rf"\b{day:%b} {day.day}(?!\d)", said):
+            return at
+    return int(card["worked"] + A_FEW_HOURS)
+
+
 def limits_of_agents(store: Store) -> dict[str, int]:
     """The percentage used by each agent that is at or near its limit, by its last session."""
     cards = (card for p in project_ids(store) for card in Ledger(store, p).cards.values())
@@ -13706,7 +13817,7 @@ def limits_of_agents(store: Store) -> dict[str, int]:
     for agent, card in {card["agent"]: card for card in by_time}.items():
         used, until = card.get("limit", (0, 0))
         if card["status"] == "limit":
-            used, until = 100, until or card["worked"] + A_FEW_HOURS
+            used, until = 100, until or stated_reset(store, card)
         if until > now_ms():
             limits[agent] = used
     return limits
@@ -14617,6 +14728,7 @@ class Memory(msgspec.Struct, kw_only=True):
     source_turn: int = 0
     source_words: str = ""
     other_sessions: list[str] = []  # which it quotes too
+    other_quotes: list[str] = []  # each after its session and a space, so that a purge finds them
     written_by: str = ""  # the agent or provider whose model worded it, in `reflect`
     form: str = ""  # what that model took it for: a decision, a gotcha or a fact
     recurs: bool = False  # a gotcha that was met in several sessions
@@ -15054,7 +15166,7 @@ class Undoing:
         self.store = scope.store
         log = MemoryLog(scope.store, scope.members)
         standing = [report for report in reports_of(log) if not report.undone]
-        if not (report := next((r for r in standing if wanted in ("", r.id)), None)):
+        if not (report := next((r for r in standing if wanted in ("", r.id, r.run)), None)):
             raise NotFound(f"{scope.name} has no such change left to undo; `changes` lists them")
         self.report = report
         ids = {r.id for r in standing if r is report or (r.run and r.run == report.run)}
@@ -16561,21 +16673,27 @@ class SessionHistory:
             return
         times = event.get("times") or itertools.repeat(event["at"])
         for path, at in zip(event["paths"], times, strict=False):
-            if all(change[2] != path for change in self.changes):
-                self.add_unseen_change(path, at)
+            self.add_unseen_change(path, at, is_timed="times" in event)
 
-    def add_unseen_change(self, path: str, at: int) -> None:
+    def add_unseen_change(self, path: str, at: int, is_timed: bool) -> None:
         """Only git told of it. It goes to the last turn by then that ran what may have made it."""
         CLOCKS_DIFFER = 20  # milliseconds, between a file's time and ours
-        commands = [(turn, e["text"]) for turn in self.turns for e in turn.of("command")]
-        suspects = [(turn, text) for turn, text in commands if may_change_files(text)]
+        commands = [(turn, event) for turn in self.turns for event in turn.of("command")]
+        suspects = [(turn, event) for turn, event in commands if may_change_files(event["text"])]
         earlier = [own for own in suspects if own[0].at <= at + CLOCKS_DIFFER] or suspects[:1]
-        naming = [own for own in earlier if posixpath.basename(path) in own[1]]
-        for turn, _ in (naming or earlier)[-1:]:
-            self.add_change(turn, path, is_sure=bool(naming) and turn is earlier[-1][0])
+        naming = [own for own in earlier if posixpath.basename(path) in own[1]["text"]]
+        for turn, command in (earlier if is_timed else naming or earlier)[-1:]:
+            is_later = is_timed and turn.stop and at > turn.stop["at"] + CLOCKS_DIFFER
+            if not self.is_known(path, turn) and (not is_later or command.get("background")):
+                self.add_change(
+                    turn, path, is_sure=bool(naming) and naming[-1][0] is earlier[-1][0]
+                )
+
+    def is_known(self, path: str, since: Turn) -> bool:
+        return any(change[2] == path and change[1] >= since.number for change in self.changes)
 
     def add_change(self, turn: Turn, path: str, is_sure: bool) -> None:
-        if not any(change[1:3] == [turn.number, path] for change in self.changes):
+        if not self.is_known(path, turn):
             said = self.said_of_file(without_file_links(turn.answer), path)
             self.changes.append([self.id, turn.number, path, said, "", is_sure])
             self.uncommitted.append(self.changes[-1])
@@ -16585,8 +16703,12 @@ class SessionHistory:
         text = QUOTED_ARGUMENT.sub("''", command["text"])
         paths = WRITTEN_FILE.findall(text) if ">" in text else []
         for part in filter(self.CHANGES_FILES.match, command_parts(text)):
-            named = FILE_ARGUMENT.findall(REDIRECTION.sub("", part))
-            paths += named[-1:] if part.startswith("cp ") else named
+            named = FILE_ARGUMENT.findall(words := REDIRECTION.sub("", part))
+            target = words.split()[-1]
+            copies = [target + posixpath.basename(path) for path in named if target.endswith("/")]
+            if part.startswith("cp "):
+                named = [target] if target in named else []
+            paths += named + (copies if part.startswith(("cp ", "mv ", "git mv ")) else [])
         root = self.card["place"]
         for path in () if "elsewhere" in command else paths:
             whole = absolute_in(path, f"{root}/{command.get('folder', '')}")
@@ -16602,7 +16724,8 @@ class SessionHistory:
     def asked_in(self, turn: Turn) -> str:
         """A bare "yes" or "continue" stands after the request that it carried on."""
         prompt = turn.prompt
-        is_short = size_of(prompt) <= BARE_REQUEST
+        before = self.turns[turn.number - 2] if turn.number > 1 else None
+        is_short = size_of(prompt) <= BARE_REQUEST and (not before or offers_choice(before))
         says_little = size_of(prompt) < TaskFold.SHORTEST_TITLE or (
             size_of(prompt) <= SHORT_REQUEST
             and (going_on_clause(prompt) is not None or leans_on_something(prompt))
@@ -16717,9 +16840,13 @@ def blamed_period(root: str, path: str, line: int) -> tuple[str, int, float]:
             and git_output(root, "ls-files", "--", path) == ""
         ):
             return path, 0, FOREVER  # git doesn't track it yet
-        raise AiMemoryError(
-            f"git can't blame line {line} of {path}; check both, or leave the line out"
+        count = len(read_file(os.path.join(root, path)).splitlines())
+        cause = (
+            f"it has {counted(count, 'line')}"
+            if 0 < count < line
+            else "check both, or drop the line"
         )
+        raise AiMemoryError(f"git can't blame line {line} of {path}; {cause}")
     commit = printed.partition(" ")[0]
     if not commit.strip("0"):  # it isn't committed
         return path, max((at for at, _, _ in commits_of(root, path)[:1]), default=0), FOREVER
@@ -16772,8 +16899,9 @@ def log_entry(day: str, turns: list[sqlite3.Row], names: dict[str, str]) -> LogE
     if commits:
         outcome = f"Committed {'; '.join(commits)}"
     elif files:
-        more = f" and {len(files) - 3} more" if len(files) > 3 else ""
-        outcome = f"Edited {', '.join(map(posixpath.basename, files[:3]))}{more}; it made no commit"
+        shown = [*dict.fromkeys(map(posixpath.basename, files))][:3]
+        more = f" and {len(files) - len(shown)} more" if len(files) > len(shown) else ""
+        outcome = f"Edited {', '.join(shown)}{more}; it made no commit"
     else:
         outcome = f"{last['ending'].capitalize()}, with no edits"
     return LogEntry(
@@ -17171,6 +17299,9 @@ class Sentence(msgspec.Struct):
     terms: float  # how much of the query it has
     opens_line: bool
 
+    def is_asked(self) -> bool:
+        return self.standing == UNLIMITED
+
 
 class Answers:
     """Words the best hits of one search.
@@ -17195,6 +17326,7 @@ class Answers:
         self.index = search.index
         self.turns_of = functools.cache(functools.partial(indexed_turns, search.index))
         self.shown: set[tuple[str, int | None]] = set()  # turns, after their sessions
+        self.quoted: set[str] = set()  # the sentences of earlier answers
         # Stemming every word would take as long as the search, and a term opens as its word does.
         openings = (re.escape(term.strip()[:3]) for term in search.rarity)
         self.may_match = re.compile("|".join((*openings, "[^ -~]"))).search
@@ -17229,7 +17361,11 @@ class Answers:
         return max(later or [(at, key) for key, at in times.items() if key in second], default=None)
 
     def of_hit(self, hit: Hit, room: int) -> str:
-        if hit.turn and hit.id != hit.path and (text := self.of_turn(hit.session, hit.turn, room)):
+        last_task = "SELECT max(task) FROM turns WHERE session = ?"  # which the summary is of
+        is_in_summary = hit.session and not hit.turn and hit.passage <= 1
+        turn = self.index.value(last_task, hit.session) if is_in_summary else hit.turn
+        is_recorded = is_in_summary or hit.id != hit.path
+        if turn and is_recorded and (text := self.of_turn(hit.session, turn, room)):
             return text
         query = "SELECT id FROM pages WHERE project = ? AND path = ?"
         passages = self.index.unpacked(self.index.value(query, hit.project, hit.path), "passages")
@@ -17318,10 +17454,12 @@ class Answers:
         for number in sorted(range(len(said)), key=worth, reverse=True):
             speaker, text = said[number].speaker, said[number].text
             size = len(text) + len("… \n") + (0 if speaker in speakers else len(speaker) + 2)
-            if size <= room and text not in chosen:
+            is_new = text not in chosen and (text not in self.quoted or said[number].is_asked())
+            if size <= room and is_new:
                 chosen[text] = number
                 speakers.add(speaker)
                 room -= size
+        self.quoted.update(chosen)
         return without_secrets("".join(self.joined(said, sorted(chosen.values()))).strip())
 
     @staticmethod
@@ -18912,7 +19050,7 @@ class Batch:
         self.parts: list[str] = []
         self.is_last = True
         room = characters * 96 // 100 - len(REFLECT_INSTRUCTIONS) - len(self.context)
-        self.fill(UNLIMITED if last else room, last)
+        self.fill(DIGEST_CHARACTERS if last else room, last)
         self.errors = self.recurring_errors()
 
     def cleaned(self, text: str) -> str:
@@ -18932,7 +19070,9 @@ class Batch:
             self.parts.append(part[: max(room, self.characters // 4)])
             room -= size_of(part) + 1  # in bytes, as agents measure what a tool returns
         if last and [shown.id for shown in self.turns[-1:]] != [last]:
-            raise AiMemoryError(f"batch {last} is done already; `reflect --print` gives the next")
+            raise AiMemoryError(
+                f"batch {last} is done already, or is not the next; see `reflect --print`"
+            )
 
     def known_lines(self) -> Iterator[str]:
         """Each part has its share, so that the history always has most of the room."""
@@ -18964,13 +19104,17 @@ class Batch:
         return f"- {memory.id} ({kind}, {readable(memory.confirmed)[:10]}): {text}"
 
     def instruction_files(self) -> list[str]:
+        """The project's, and the user's own for those agents whose sessions are read."""
+        paths = []
         project = local_checkout(self.store, self.scope.checkout)
-        if not isinstance(project, Project):
-            return []
-        names = {name for agent in AGENT_ROWS for name in agent.instruction_files}
-        paths = (absolute_in(name, project.root) for name in sorted(names))
-        allowed = (path for path in paths if not project.ignores(path, project.root))
-        texts = (page_text(read_file(native_path(p))) for p in allowed if os.path.isfile(p))
+        if isinstance(project, Project):
+            names = {name for agent in AGENT_ROWS for name in agent.instruction_files}
+            own = (absolute_in(name, project.root) for name in sorted(names))
+            paths = [path for path in own if not project.ignores(path, project.root)]
+        for name in sorted(INSTALLERS.keys() & {c["agent"] for c in self.scope.sessions()}):
+            if not self.agents or name in self.agents:
+                paths.append(str(INSTALLERS[name].home() / AGENTS[name].instruction_files[0]))
+        texts = (page_text(read_file(native_path(p))) for p in paths if os.path.isfile(p))
         return [as_quotation(without_private(text).strip()) for text in dict.fromkeys(texts)]
 
     def recurring_errors(self) -> dict[str, ShownTurn]:
@@ -19006,10 +19150,15 @@ class Batch:
         telling = [line for line in causes if not TOTALS.search(line)]
         return one_line(telling[0], 160) if telling and command_succeeded(command) is False else ""
 
+    def name(self) -> str:
+        """Its last turn's id, and how many erasures there were, if any, as it was made."""
+        count = len(self.erasures.markers)
+        return self.turns[-1].id + (f"/{count}" if count else "")
+
     def digest(self) -> str:
         errors = ["\n## Errors that recur", *self.errors] if self.errors else []
         record = (self.context, *errors, "\n## History, oldest first", *self.parts)
-        instructions = REFLECT_INSTRUCTIONS.replace("@BATCH", self.turns[-1].id)
+        instructions = REFLECT_INSTRUCTIONS.replace("@BATCH", self.name())
         return "\n".join((instructions, FENCE_START, *record, FENCE_END, "Now answer in JSON."))
 
     def source_of(self, quote: str, is_users: bool) -> ShownTurn | None:
@@ -19067,6 +19216,8 @@ def answer_in(printed: str) -> Json | None:
                 found = within(value) or found
             except (ValueError, RecursionError):
                 broken += 1
+                is_answer = printed.startswith(('batch"', 'memories"'), opening.end())
+                found = None if is_answer else found  # what came before it was only an example
     return found
 
 
@@ -19190,12 +19341,13 @@ class Reflection(Revision):
         self, lesson: Lesson, quote: str, last: ShownTurn, sources: list[ShownTurn]
     ) -> Memory:
         replaced = [self.known[key] for key in lesson.replaces if key in self.known]
-        sessions = {shown.session for shown in sources}
-        sessions |= {
-            s for m in replaced if m.written_by for s in (m.source_session, *m.other_sessions)
-        }
         edited = {path for s in self.batch.turns for path in changed_files(events_of(s.task.turns))}
         edited.update(path for memory in replaced for path in memory.files)
+        quoted = zip(sources, lesson.quotes, strict=True)
+        others = [f"{s.session} {self.kept_form(own)}" for s, own in quoted if own != quote]
+        for memory in (memory for memory in replaced if memory.written_by):
+            others += [f"{memory.source_session} {memory.source_words}", *memory.other_quotes]
+        sessions = {last.session, *(other.partition(" ")[0] for other in others)}
         errors = comparable(" ".join(self.batch.errors))
         is_counted = any(comparable(own) in errors for own in lesson.quotes)
         return Memory(
@@ -19205,7 +19357,8 @@ class Reflection(Revision):
             source_agent=last.card["agent"],
             source_session=last.session,
             source_turn=last.turn.number,
-            source_words=one_line(self.batch.cleaned(quote), MEMORY_EXCERPT),
+            source_words=self.kept_form(quote),
+            other_quotes=others,
             other_sessions=sorted(sessions - {last.session}),
             written_by=self.reader,
             form=lesson.kind,
@@ -19214,8 +19367,11 @@ class Reflection(Revision):
             files=[path for path in lesson.files[:4] if path in edited],
         )
 
+    def kept_form(self, quote: str) -> str:
+        return one_line(self.batch.cleaned(quote), MEMORY_EXCERPT)
+
     def suggest(self, suggestion: Suggestion, quote: str, source: ShownTurn) -> None:
-        suggestion.quotes = [one_line(self.batch.cleaned(quote), MEMORY_EXCERPT)]
+        suggestion.quotes = [self.kept_form(quote)]
         suggestion.turn = source.id
         suggestion.date = iso_time(source.turn.at)
         rules = (text_id(memory.text) for memory in self.known.values() if memory.rule)
@@ -19241,7 +19397,7 @@ class Reflection(Revision):
 
     def retire(self, key: str, quote: str, source: ShownTurn, successor: Memory | None) -> None:
         """Only later words can outdate a memory. One that a model didn't write needs the user."""
-        if key in self.waiting:
+        if key in self.waiting and iso_time(source.turn.at) >= self.waiting[key].date:
             self.withdraw(key)
         old = self.known.get(key)
         if not old or old is successor or iso_time(source.turn.at) < old.confirmed:
@@ -19258,6 +19414,8 @@ class Reflection(Revision):
 
     def withdraw(self, key: str) -> None:
         self.add_line(self.project, MEMORY_LOG, {"kind": "dismissal", "of": key, "stands": True})
+        if all(suggestion.id != key for suggestion in self.found.suggestions):
+            self.found.retired.append(f"the suggestion “{self.waiting[key].text}”")
         self.found.suggestions = [s for s in self.found.suggestions if s.id != key]
 
     def supersede(self, old: Memory, by: str) -> None:
@@ -19308,6 +19466,8 @@ class Reader:
         self.dollars = 0.0  # as far as its agent reports them
         self.llm = Llm.configured(store, model=model) if name == self.PROVIDER else None
         self.name = name if name == self.PROVIDER else agent_named(name).name
+        if not self.llm and name == self.PROVIDER:
+            raise AiMemoryError("no provider is set; name one under [llm], or choose an agent")
         if not self.llm and self.name not in self.agents():
             choices = f"{', '.join(self.agents())}, or llm once [llm] names a provider"
             raise AiMemoryError(f"{name!r} can't reflect; choose from {choices}")
@@ -19901,6 +20061,7 @@ class Eraser:
         self.sessions = {marker["task"]: marker for marker in by_kind["session"]}
         self.heirs = {heir for marker in self.fresh for heir in marker.get("heirs", ())}
         self.redacted_at = max((marker["at"] for marker in by_kind["redaction"]), default=0)
+        self.rewordings: set[str] = set()  # models' titles and outcomes, of sessions that lost text
         self.words_left = functools.cache(self.words_of_purged_sessions)
 
     def files(self, *folder: str) -> list[Path]:
@@ -19968,8 +20129,10 @@ class Eraser:
         if not self.erasures.phrases or file.parent.name != MEMORIES or file.suffix != ".md":
             return False
         memory = memory_of(load_page(project, f"{MEMORIES}/{file.name}", str(file))) or Memory()
-        return bool(memory.written_by) and self.is_purged_quote(
-            memory.source_words, memory.source_session, project
+        quotes = (f"{memory.source_session} {memory.source_words}", *memory.other_quotes)
+        return bool(memory.written_by) and any(
+            self.is_purged_quote(words, session, project)
+            for session, _, words in (quote.partition(" ") for quote in quotes)
         )
 
     def reinstate(self, file: Path, gone: set[Path]) -> None:
@@ -20021,7 +20184,8 @@ class Eraser:
             entry = with_texts(entry, TEXT_FIELDS, lambda text: fitted(redacted(text), text))
         card = as_dict(entry.get("card"))
         headings = (marker["heading"] for marker in self.sessions.values())
-        if card.get("lineage") and digest(first_text(card, "title")) in headings:
+        title = first_text(card, "title")
+        if (card.get("lineage") and digest(title) in headings) or title in self.rewordings:
             task: Json = (
                 {"task": {}} if "task" in entry else {}
             )  # a session's state has it there too
@@ -20029,15 +20193,19 @@ class Eraser:
         return entry
 
     def clean_summaries(self, project: str) -> bool:
-        """Whether an earlier release's LLM may have reworded an erased text. Its summaries go."""
+        """Whether a model may have reworded an erased text. Its summaries and titles go."""
         if not any(marker["kind"] == "phrase" for marker in self.fresh):
             return False
         logs = [*session_logs(self.store, project)]
-        if not any(utf8(ERASED[:4]) in log.read_bytes() for log in logs):
-            return False
-        for log in logs:  # a summary also draws on the sessions before its own
+        harmed = {log.stem for log in logs if utf8(ERASED[:4]) in log.read_bytes()}
+        for log in (log for log in logs if log.stem in harmed):  # a title may be another writer's
+            titles = (e for e in timed_objects(log.read_bytes()) if e.get("by") == "model")
+            self.rewordings.update(first_text(e, key) for e in titles for key in ("text", "output"))
+        self.rewordings.discard("")
+        ledgers = Path(self.store.path("journal", project)).glob(f"*/{LEDGER_LOG}")
+        for log in (*logs, *ledgers) if harmed else ():  # a summary draws on earlier sessions too
             self.clean_log(log, 0, is_retold=True)
-        return True
+        return bool(harmed)
 
     def clean_log(self, log: Path, purged_at: int, is_retold: bool = False) -> None:
         """In place and at the same length, so that offsets hold and no append is lost."""
@@ -20073,6 +20241,8 @@ class Eraser:
         return line if clean == entry else json_line(clean)[:-1][: len(line)]
 
     def is_summary_from_before(self, entry: Json) -> bool:
+        if entry.get("by") == "model":
+            return first_text(entry, "text") in self.rewordings
         is_summary = entry.get("kind") == "model-summary"
         return is_summary and entry.get("purges", 0) < len(self.erasures.phrases)
 
@@ -20096,6 +20266,8 @@ class Eraser:
         name = file.name if is_named_by_us else self.erasures.removed_from(file.name)
         if is_retold:
             clean = self.MODEL_LINE.sub("", clean)
+            for words in self.rewordings if is_untouched(file) else ():
+                clean = clean.replace(words, ERASED).replace(as_literal(words), ERASED)
         if clean != text and is_untouched(file):  # its title and summary may hold cut copies
             clean = re.sub(r"(?m)^revision: .*\n", "", clean, count=1)  # so it is written again
         if (clean, name) != (text, file.name):
@@ -20128,6 +20300,14 @@ class Eraser:
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
 
+    def clean_runs(self, file: Path) -> None:
+        """Their errors may quote a text. Their times stay, or `reflect` would run again at once."""
+        if runs := parse_object(read_file(str(file))):
+            kept = {key: run for key, run in runs.items() if not self.erasures.purged_at(key)}
+            for run in kept.values():
+                run.pop("error", None)
+            replace_file(str(file), json_line(kept))
+
     def clean_local(self) -> None:
         """All that is derived goes, to be made again. Sessions under way keep their place."""
         local = Path(self.store.path("local"))
@@ -20149,8 +20329,9 @@ class Eraser:
             else:
                 file.unlink(missing_ok=True)
         shutil.rmtree(local / "launch" / "tasks", ignore_errors=True)
-        for name in (Llm.role, Embedder.role, "reflections"):  # an error there may quote a text
+        for name in (Llm.role, Embedder.role):  # an error there may quote a text
             (local / f"{name}.json").unlink(missing_ok=True)
+        self.clean_runs(local / "reflections.json")
         for lock in local.glob("projects/*.lock"):  # it bears the project's name
             if not os.path.isdir(self.store.path("journal", lock.stem)):
                 lock.unlink()
@@ -20650,12 +20831,13 @@ def import_into(
     is_unhooked = not session.card or "imported" in session.card
     if not session.card:
         session.begin(AGENTS[origin.agent], origin.session_id, project)
+    before = session.card["worked"]
     session.state.setdefault("imported", {})[digest(source.name)] = source.size
     if session.held:
         with Listening(project, session.state):
             source.read_into(session, origin, project)
         RECORDING.has_learned = False  # one sweep at the end serves all
-    is_new = any(event["kind"] in WORK_KINDS for event in session.events)
+    is_new = session.card["worked"] > before
     if is_unhooked and "last_hook" not in session.state:
         worked = session.card["worked"]
         session.card |= {"seen": worked, "ended": True}
@@ -20675,6 +20857,26 @@ def outcome_of_import(store: Store, source: PastSession, dry_run: bool = False) 
         return "skipped (damaged)"
 
 
+def close_continued(store: Store) -> None:
+    """An imported task is taken as hooks would have it: by a fork, or an edit of its files."""
+
+    def goes_on_with(later: Card, card: Card) -> bool:
+        events = read_events(store, later, RECENT_EVENTS)
+        files = {file for file in card.get("files", ()) if not EVERY_TASKS_FILE.search(file)}
+        is_fork = any(e["kind"] == "handoff" and e["session"] == card["session"] for e in events)
+        return is_fork or not files.isdisjoint(changed_files(events))
+
+    SESSIONS_COMPARED = 8  # after each task
+    for offer, card in open_everywhere(store):
+        cards = offer.ledger.cards.values() if "imported" in card else ()
+        later = (c for c in cards if c["place"] == card["place"] and c["began"] > card["worked"])
+        following = sorted(later, key=lambda c: c["began"])[:SESSIONS_COMPARED]
+        taker = next((c for c in following if goes_on_with(c, card)), None)
+        if taker and not offer.is_chosen(card):
+            with project_lock(store, offer.project.id):
+                close_handoff(offer, card, "taken", handoff_id(taker))
+
+
 def import_sessions(store: Store, installers: list[Installer], dry_run: bool) -> dict[str, int]:
     outcomes = collections.Counter[str]()
     with past_sessions(installers) as sources:
@@ -20683,6 +20885,8 @@ def import_sessions(store: Store, installers: list[Installer], dry_run: bool) ->
             show_progress(done, len(sources))
     if not dry_run:
         sweep_known_values(store)
+    if outcomes["imported"]:
+        close_continued(store)
     return outcomes
 
 
@@ -20720,6 +20924,7 @@ class FirstImport:
                     imported += 1
                     if imported % self.BATCH == 0:
                         self.index()
+            close_continued(self.store)
             self.index()
             if not waiting:
                 Path(self.note).unlink(missing_ok=True)
@@ -22541,17 +22746,6 @@ def likely_tasks(offer: Offer) -> list[Card]:
     return tasks[:1] if [card for card in tasks if card["status"] != "done"] == tasks[:1] else tasks
 
 
-def open_tasks(offer: Offer) -> list[Card]:
-    """In every checkout, best first, and whether or not a window holds them."""
-    return sorted(offer.open_among(offer.ledger.cards.values()), key=offer.rank, reverse=True)
-
-
-def open_everywhere(store: Store, scopes: list[Scope] | None = None) -> list[tuple[Offer, Card]]:
-    offers = (scope.offer(whole=False) for scope in scopes or all_scopes(store))
-    tasks = [(offer, card) for offer in offers for card in open_tasks(offer)]
-    return sorted(tasks, key=lambda task: task[0].rank(task[1]), reverse=True)
-
-
 def launch_on_task(scope: Scope, installer: Installer, card: Card) -> int:
     """Start an agent at work on a task. If that comes to nothing, the task is pending again."""
 
@@ -22561,8 +22755,7 @@ def launch_on_task(scope: Scope, installer: Installer, card: Card) -> int:
         return without_known(with_dialogue(handoff, chain_of(store, card, None)))
 
     store = scope.store
-    if not installer.hand_over:
-        raise AiMemoryError(f"{installer.agent.title} takes no first prompt; start it here instead")
+    assert installer.hand_over, "start_on refuses the others"
     program = program_of_agent(installer)
     hooks = missing_hooks(store, installer)
     # Hooks that need the user's trust would stop it at a question.
@@ -22580,7 +22773,8 @@ def launch_on_task(scope: Scope, installer: Installer, card: Card) -> int:
             file.unlink(missing_ok=True)
         if hooks and not lent:
             record_afterwards(scope, installer, began)
-        if status and card["session"] not in takers_in((offer := scope.offer()).ledger):
+        is_taken = card["session"] in takers_in((offer := scope.offer()).ledger)
+        if not is_taken and (status or offer.left_uncommitted(card)):  # as after a login screen
             choose_handoff(offer, card)
     return status
 
@@ -23203,13 +23397,14 @@ class Operations:
     def task(self, wanted: str) -> Card:
         """By its id, or by words from a pending one."""
         offer = self.scope.offer()
+        offer.holders.clear()
         with contextlib.suppress(NotFound):
             return find_session(offer, wanted)
         terms = naming_terms(wanted)
         if card := best_match(self.store, terms, offer.nameable()) if terms else None:
             return card
         raise NotFound(
-            f"no one open task here matches {wanted!r}; `handoff --list` shows their ids"
+            f"{wanted!r} matches no open task here, or several; `handoff --list` shows their ids"
         )
 
     def export_task(self, wanted: str | None, is_full: bool) -> tuple[str, list[str]]:
@@ -23522,7 +23717,8 @@ class Operations:
             raise AiMemoryError(f"capture is off in {self.scope.name}, so its history isn't read")
         if self.caller:  # an agent would cut a longer reply of its shell
             characters = Reader.SMALL_BATCH
-        named = TURN_RANGE.fullmatch(first_text(answer or {}, "batch"))
+        name = first_text(answer or {}, "batch")
+        named = TURN_RANGE.fullmatch(name.partition("/")[0])
         if answer is None:
             return Batch(self.wiki, self.scope, (), characters), None
         self.require_capture()
@@ -23530,6 +23726,8 @@ class Operations:
             batch = Batch(self.wiki, self.scope, (), characters, named[0] if named else "")
             if not batch.turns:
                 raise AiMemoryError(f"all of {self.scope.name} has been reflected on already")
+            if named and name != batch.name():
+                raise AiMemoryError("something was erased meanwhile; have the batch read again")
             reader = self.caller["agent"] if self.caller else "a model"
             try:
                 Reflection(batch, reader, found := Reflected()).take(answer)
@@ -23802,7 +24000,7 @@ def changes_text(project: Operations, changes: list[FileChange], given: Json) ->
 @operation(
     "tell the story of a file, a folder or one line",
     show=changes_text,
-    if_none="No recorded session of {project} changed {path}.",
+    if_none="No recorded session of {project} is known to have changed {path}.",
     description="Why a file, folder or PATH:LINE is so: the turns that changed it.",
     listed="changes",
     most=20,
@@ -23830,7 +24028,7 @@ def memory_why(
 
 def outcome_lines(entry: LogEntry) -> list[str]:
     """A commit that gave its task the title isn't spelt out again."""
-    commits = [commit.removesuffix(entry.title).strip() for commit in entry.commits]
+    commits = [commit.removesuffix(entry.title).strip() or commit for commit in entry.commits]
     lines = [f"Committed {commit}".rstrip() for commit in commits]
     return (
         lines
@@ -26835,7 +27033,7 @@ def serve(store: Store, bind: str, needs_token: bool, opens_browser: bool) -> No
         link = (
             f"{server.url()}/web?token={quote(token, safe='')}" if token else f"{server.url()}/web"
         )
-        print(f"Listening on {server.url()}\nData directory: {store.folder}")
+        print(f"Listening on {server.url()}\nData directory: {plain_path(store.folder)}")
         print(f"Open {link}\nPress Ctrl-C to stop.", flush=True)
         threading.Thread(target=server.keep_up, daemon=True).start()
         if opens_browser:
@@ -27084,7 +27282,7 @@ def command_init(store: Store, options: Options) -> None:
     create_store(store)
     Runtime(store).install(verify=True)
     installers = installers_for(None)
-    print(f"Data directory: {store.folder}")
+    print(f"Data directory: {plain_path(store.folder)}")
     print("Agents found:", ", ".join(i.agent.title for i in installers) or "none")
     if os.path.isfile(store.path(RUST_DATABASE)):
         print("The Rust ai-memory's data is here too, and stays as it is. To bring it over:")
@@ -27244,8 +27442,11 @@ def command_uninstall(store: Store, options: Options) -> None:
 def print_leftovers(store: Store, clients: list[Client]) -> None:
     homes = {path for client in clients for path in client.settings_paths()}
     for backup in sorted(b for path in homes for b in path.parent.glob(f"{path.name}.bak-*-*-*")):
-        print(f"A backup of earlier settings stays; delete it once all is well: {backup}")
-    print(f"Your memory stays in {store.folder}; delete that folder to remove it too.")
+        print(
+            "A backup of earlier settings stays; delete it once all is well:",
+            plain_path(str(backup)),
+        )
+    print(f"Your memory stays in {plain_path(store.folder)}; delete that folder to remove it too.")
 
 
 @as_command(
@@ -27282,19 +27483,41 @@ def command_continue(store: Store, options: Options) -> int:
     installer = INSTALLERS.get(agent_named(words[0]).name) if words else None
     wanted = " ".join(words[1:] if installer else words)
     project = project_with_task(store, wanted)
-    offer = project.scope.offer()
-    tasks = [project.task(wanted)] if wanted else likely_tasks(offer)
-    if not wanted and not offer.open_among(tasks):  # a session may have moved to a worktree
-        tasks = offer.open_among(offer.pending()) or tasks
-    if not tasks:
+    if not (tasks := [project.task(wanted)] if wanted else tasks_to_go_on_with(project.scope)):
         raise NotFound("no task is open here; `handoff --list` shows those that were")
     card = pick("task", tasks, task_words)
-    if not offer.is_for_here(card):
+    if card["project"] not in project.scope.members or not project.scope.offer().is_for_here(card):
         project = in_checkout_of(project, card)
-    installer = installer or pick_agent(offer, card)
+    installer = installer or pick_agent(project.scope.offer(), card)
     began = now_ms()
     status = start_on(project.scope, installer, card)
     return go_on_after_limits(project.scope, installer, began, status)
+
+
+def tasks_to_go_on_with(scope: Scope) -> list[Card]:
+    """Those of this checkout, unless a session has moved on from it, or it has none."""
+    offer = scope.offer()
+    offer.holders.clear()  # a person who asks goes before a window that was only shown one
+    tasks = likely_tasks(offer)
+    if not offer.open_among(tasks):
+        return [card for _, card in open_around(scope)[1]][:TASKS_AT_HOME] or tasks
+    here = scope.checkout.repository if isinstance(scope.checkout, Project) else None
+    latest = offer.cut_off(offer.open_among(offer.pending()))
+    if latest and here and here.root == here.main_root and not offer.is_chosen(tasks[0]):
+        is_later = not was_cut_off(tasks[0]) or latest["worked"] > tasks[0]["worked"]
+        return [latest] if is_later and not offer.is_for_here(latest) else tasks
+    return tasks
+
+
+def open_around(scope: Scope) -> tuple[bool, list[tuple[Offer, Card]]]:
+    """Whether this folder is a project, and its open tasks, or else those of all projects."""
+    folder = real_path(os.getcwd())
+    is_home = path_key(folder) == path_key(home_folder())  # agents are often started there
+    if is_home or not (scope.ledger.cards or find_roots(folder)[1]):
+        return False, open_everywhere(scope.store)
+    above = scope.checkout.superproject() if isinstance(scope.checkout, Project) else None
+    scopes = [scope, Scope(scope.store, above)] if above else [scope]
+    return True, open_everywhere(scope.store, scopes)
 
 
 def project_with_task(store: Store, wanted: str) -> Operations:
@@ -27310,7 +27533,10 @@ def project_with_task(store: Store, wanted: str) -> Operations:
 def in_checkout_of(project: Operations, card: Card) -> Operations:
     """An agent is started where the task's files are, if that checkout is on this machine."""
     is_here = project.scope.checkout.was_at(card["place"])
-    if is_here or not checkout_exists(project.store, card["place"]):
+    if is_here:
+        return project
+    if not checkout_exists(project.store, card["place"]):
+        print("That task's folder is not on this machine, so it goes on here.", file=sys.stderr)
         return project
     os.chdir(folder := checkout_folder(project.store, card["place"]))
     os.environ["PWD"] = folder
@@ -27319,6 +27545,9 @@ def in_checkout_of(project: Operations, card: Card) -> Operations:
 
 
 def start_on(scope: Scope, installer: Installer, card: Card) -> int:
+    if not installer.hand_over:
+        remedy = 'start it here instead, and say "continue"'
+        raise AiMemoryError(f"{installer.agent.title} takes no first prompt; {remedy}")
     program_of_agent(installer)
     print(f"Starting {installer.agent.title} on '{card.get('title', '')}'.", file=sys.stderr)
     return launch_on_task(scope, installer, card)
@@ -27725,7 +27954,8 @@ def command_session_restore(store: Store, options: Options) -> None:
     {"--path": {"required": True, "help": PATH_HELP}, **SCOPE_FLAGS},
 )
 def command_delete_page(store: Store, options: Options) -> None:
-    print(f"Archived {options.path} as {project_for(store, options).delete_page(options.path)}")
+    archived = project_for(store, options).delete_page(options.path)
+    print(with_plain_paths(f"Archived {options.path} as {archived}"))
 
 
 @as_command("reindex", "build the search index again from the pages", {})
@@ -27964,8 +28194,18 @@ def command_forget_sweep(store: Store, options: Options) -> None:
     {"id": {"nargs": "?", "default": "", "help": "default: the last"}, **MEMORY_FLAGS},
 )
 def command_undo(store: Store, options: Options) -> None:
-    report = project_for(store, options).undo(options.id)
-    told = f"Undid `{report.job}` of {readable(report.date)}."
+    def latest_at(project: Operations) -> int:
+        log = MemoryLog(store, project.scope.members)
+        standing = {report.id for report in reports_of(log) if not report.undone}
+        own = (e for e in log.entries["revision"] if e["report"]["id"] in standing)
+        return max((e["at"] for e in own if options.id in ("", e["report"]["id"])), default=0)
+
+    project = project_for(store, options)
+    if not options.project and latest_at(project.globally()) > latest_at(project):
+        project = project.globally()
+    report = project.undo(options.id)
+    changes = "; ".join(f"{change.kind} {change.detail}" for change in report.changes[-2:])
+    told = f"Undid `{report.job}` of {readable(report.date)} ({one_line(changes, FEW_LINES)})."
     tell(options.json, {"undone": report.id, "changed_since": []}, told)
 
 
@@ -28044,10 +28284,20 @@ def command_reflect(store: Store, options: Options) -> None:
         found = project.reflect_on(answer, DIGEST_CHARACTERS)[1] or Reflected()
         show_reflected(project, found, options.json)
     elif options.off:
-        Reflecting(project.wiki, project.scope).allow({}, options.everywhere)
-        tell(options.json, {"allowed": []}, "`reflect` sends nothing until you allow it again.")
+        withdraw_consent(project, options)
     else:
         reflect_now(project, options)
+
+
+def withdraw_consent(project: Operations, options: Options) -> None:
+    (job := Reflecting(project.wiki, project.scope)).allow({}, options.everywhere)
+    told = "`reflect` sends nothing until you allow it again."
+    if any(job.record("consents").values()):
+        told = (
+            f"`reflect` sends nothing of {project.scope.name} until you allow it again. It is still"
+            " allowed for other projects; `reflect --off --all-projects` ends that."
+        )
+    tell(options.json, {"allowed": []}, told)
 
 
 def named_reader(store: Store, options: Options, allowed: dict[str, Consent]) -> dict[str, Consent]:
@@ -28109,7 +28359,8 @@ def sending_words(
         lines.append(f"  - to {Reader(jobs[0].store, name).title}: {size}")
     lines.append("With each batch go the project's memories and instruction files.")
     where = "every project" if everywhere else jobs[0].scope.name
-    later = f"From then on it runs by itself for {where}, at most daily; `reflect --off` ends that."
+    off = "reflect --off --all-projects" if everywhere else "reflect --off"
+    later = f"From then on it runs by itself for {where}, at most daily; `{off}` ends that."
     return "\n".join(lines if is_once else [*lines, later])
 
 
@@ -28130,7 +28381,7 @@ def show_reflected(
         f"Read {counted(found.turns, 'turn')}: {len(found.memories)} kept,"
         f" {len(found.suggestions)} suggested, {counted(found.titles, 'task')} titled."
     )
-    lines += ["`undo` takes it all back."] if found.turns else []
+    lines += [f"`undo {found.run}` takes it all back."] if found.turns else []
     lines += [] if found.is_finished else ["More history waits for the next `reflect`."]
     if found.suggestions and not is_reviewed:
         lines.append("No rule is told until you accept it: `suggestions accept ID [your words]`.")
@@ -28705,10 +28956,7 @@ def print_what_is_open(store: Store) -> None:
         print(f"{overview()}\nNothing is set up yet. Start with: {program} init")
         return
     scope = Operations.on(Wiki(store), "", os.getcwd()).scope
-    folder = real_path(os.getcwd())
-    is_home = path_key(folder) == path_key(home_folder())  # agents are often started there
-    is_project = not is_home and bool(scope.ledger.cards or find_roots(folder)[1])
-    tasks = open_everywhere(store, [scope] if is_project else None)
+    is_project, tasks = open_around(scope)
     where = f"in {scope.name}" if is_project else "in any project"
     lines = [f"Nothing is unfinished {where}. For the latest work: {program} log"]
     if tasks:
@@ -28754,6 +29002,7 @@ def run_command(options: Options) -> int:
 def main(argv: list[str] | None = None) -> int:
     """Run the command line, and return its exit status. `hook` exits the process instead."""
     argv = sys.argv[1:] if argv is None else argv
+    argv = [*argv[1:], "--help"] if argv[:1] == ["help"] else argv
     run_hook_if_called_as_one(argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -28767,7 +29016,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except EXPECTED_FAILURES as error:
-        print(f"ai-memory: {cause_of(error)}", file=sys.stderr)
+        print(f"ai-memory: {with_plain_paths(cause_of(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -123,9 +123,12 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text("utf-8").split()) for page in (README, *PAGES)) < MOST_WORDS
 
 
+NOT_IN_THE_MODULE = {"PLAYERS", "memory_branches"}  # the tests', and an example
+
+
 def test_the_architecture_names_only_what_the_module_has():
     source = (ROOT / "ai_memory.py").read_text("utf-8")
-    names = set(re.findall(r"`(\w+)`", prose_of(DOCS / "architecture.md"))) - {"PYTHONPATH"}
+    names = set(re.findall(r"`(\w+)`", prose_of(DOCS / "architecture.md"))) - NOT_IN_THE_MODULE
     assert len(names) > 50 and names - set(re.findall(r"\w+", source)) == set()
 
 

@@ -112,6 +112,8 @@ def pack(executable: Path, output: Path, is_release: bool) -> Path:
         "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_bytes(),
         "LICENSE.txt": (ROOT / "LICENSE").read_bytes(),
     }
+    manual = (ROOT / "README.md", *sorted((ROOT / "docs").iterdir()))
+    files |= {page.relative_to(ROOT).as_posix(): page.read_bytes() for page in manual}
     files |= {f"licenses/{name}": text for name, text in sorted(licences_for(contents).items())}
     path = output / f"ai-memory-{contents.version}-{contents.platform}.zip"
     with zipfile.ZipFile(path, "w") as archive:

@@ -88,6 +88,7 @@ def test_quick_start_and_licences(release):
         assert b"License for Snowball" in archive.read("licenses/PyStemmer.txt")
         for_tests_only = {f"licenses/{name}.txt" for name in ("pytest", "PyYAML", "pywin32")}
         assert for_tests_only.isdisjoint(archive.namelist())
+        assert {"README.md", "docs/privacy.md"} <= {*archive.namelist()}
         quick_start = archive.read("QUICKSTART.txt").decode()
     assert "ai-memory.exe init" in quick_start
     assert len(quick_start.splitlines()) <= 60

@@ -140,7 +140,8 @@ def test_an_agent_that_is_missing_or_unknown_is_named(world):
     imported(world, COUPONS)
     assert "--agent NAME" in refusal(world, "reflect", "--yes")
     assert "not on the PATH" in refusal(world, "reflect", "--yes", "--agent", "claude-code")
-    for name in ("cursor", "llm", "hal"):
+    assert "no provider is set" in refusal(world, "reflect", "--yes", "--agent", "llm")
+    for name in ("cursor", "hal"):
         assert "choose from" in refusal(world, "reflect", "--yes", "--agent", name)
     assert world.json("status")["reflect"]["allowed"] == [] and COUPONS[0] in digest(world)
 

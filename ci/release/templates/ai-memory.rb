@@ -8,7 +8,7 @@ class AiMemory < Formula
 
   def install
     bin.install "ai-memory"
-    doc.install "QUICKSTART.txt", "licenses"
+    doc.install "QUICKSTART.txt", "README.md", "docs", "licenses"
   end
 
   # Homebrew's sandbox keeps a formula out of the home folder, so it can't run `init` itself.
