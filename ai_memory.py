@@ -19294,7 +19294,7 @@ class Reflection(Revision):
         fields = {key: value for key, value in as_dict(entry).items() if value is not None}
         try:
             lesson = msgspec.convert(
-                fields | {"kind": str(fields.get("kind", "fact")).lower()}, Lesson
+                fields | {"kind": str(fields.get("kind", "fact")).strip().lower()}, Lesson
             )
             return lesson, self.sources_of(lesson)
         except (msgspec.ValidationError, Rejected) as error:
