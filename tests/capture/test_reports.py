@@ -425,3 +425,11 @@ def test_codex_takes_one_profile_so_the_users_own_is_not_doubled(world):
     start = start_of(world, "codex", "run", "codex", "--profile", "mine")
     assert start["words"].count("--profile") == 1 and "mine" in start["words"]
     assert "user-prompt-submit" in json.dumps(start)
+
+
+def test_import_counts_a_session_that_ends_on_its_title_as_imported(world):
+    agent = Claude(world, False)
+    agent.ask("Rename the sync job")
+    agent.finish("It is renamed.")
+    agent.rename("Sync job")
+    assert [world.json("import", "sessions").get("imported", 0) for _ in range(2)] == [1, 0]

@@ -280,3 +280,8 @@ def test_a_hook_is_still_one_after_a_flag_that_we_do_not_know(world):
     call = ("--log-level", "debug", "hook", "--event", "user-prompt-submit", "--agent", "codex")
     assert world.run(*call, stdin=json.dumps(payload).encode()).stdout.strip() == "{}"
     assert world.texts("prompt") == ["Fix the cart."]
+
+
+@pytest.mark.parametrize("command", [[], ["search"]])
+def test_help_is_a_command_too(world, command):
+    assert world.run("help", *command).stdout == world.run(*command, "--help").stdout

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from datetime import date, timedelta
 
 import pytest
 
@@ -178,6 +179,66 @@ def test_on_the_first_day_a_task_cut_off_in_a_worktree_goes_on_there(world):
     assert_in_order(given(start), *parts)
 
 
+def use_git(world):
+    world.project = new_repository(world, "store")
+    install(world, "codex")
+    (world.folder / "bin" / "git").symlink_to(GIT)
+
+
+@needs_git
+@pytest.mark.parametrize("earlier", [leave, leave_at_limit])
+def test_in_the_main_checkout_it_takes_the_later_task_cut_off_in_a_worktree(world, earlier):
+    use_git(world)
+    git(world, world.project, "worktree", "add", "-b", "coupons", tree := world.folder / "beside")
+    earlier(world, OAUTH, agent="claude-code")
+    claude = ClaudeAtWork(world, True).begin()
+    claude.ask(COUPONS)
+    claude.enter(tree).edit("cart.py")
+    claude.fire("StopFailure", error="rate_limit")
+    claude.leave()
+    world.run("continue", "codex")
+    [start] = starts(world)
+    assert start["cwd"] == str(tree) and f"> {COUPONS}" in given(start)
+
+
+@needs_git
+@pytest.mark.parametrize("folder", ["store/api", "home", "temp"])
+def test_in_a_submodule_or_outside_any_project_the_task_is_listed_and_goes_on(world, folder):
+    use_git(world)
+    api = new_repository(world, "api", "", "First")
+    git(world, world.project, "-c", "protocol.file.allow=always", "submodule", "add", api, "api")
+    leave_at_limit(world, COUPONS, "claude-code", "api/orders.py")
+    assert COUPONS in world.run(cwd=world.folder / folder).stdout
+    world.run("continue", "codex", cwd=world.folder / folder)
+    [start] = starts(world)
+    assert start["cwd"] == str(world.project) and COUPONS in given(start)
+
+
+@needs_git
+def test_an_agent_that_exits_well_and_records_nothing_leaves_uncommitted_work_open(world):
+    use_git(world)
+    (world.project / "coupons.py").write_text("x")
+    leave_at_limit(world, COUPONS, "claude-code")
+    world.run("continue", "codex")
+    assert len(starts(world)) == 1 and COUPONS in world.run().stdout
+
+
+def test_it_takes_a_task_that_an_idle_window_holds(world):
+    leave_at_limit(world, COUPONS, "claude-code")
+    assert COUPONS in world.handoff("gemini-cli")
+    install(world, "codex")
+    world.run("continue", "codex")
+    assert COUPONS in given(starts(world)[0])
+
+
+def test_an_editor_is_not_started_and_the_task_stays_pending(world):
+    leave_at_limit(world, COUPONS)
+    install(world)
+    refused = world.run("continue", "vscode", check=False)
+    assert refused.returncode and 'say "continue"' in refused.stderr
+    assert "Starting" not in refused.stderr and fate_of(world, COUPONS) == "pending"
+
+
 def use_codex(world, percent, resets_in, cwd):
     log = Codex(world, cwd)
     log.prompt("Resize the avatars")
@@ -196,6 +257,23 @@ def test_an_agent_is_not_picked_while_it_is_at_or_near_its_limit(world, percent,
     leave(world, OAUTH, agent="codex")
     use_codex(world, percent, resets_in, world.repository("blog"))
     leave_at_limit(world, COUPONS, "claude-code")
+    install(world, "claude", "codex", "gemini")
+    world.run("continue")
+    assert [start["program"] for start in starts(world)] == [picked]
+
+
+@pytest.mark.parametrize(
+    ("resets", "picked"),
+    [("5pm", "claude"), ("{0:%b} {0.day}, 5pm", "gemini"), ("in 4 days", "gemini")],
+)
+def test_a_limit_that_names_its_day_lasts_until_then(world, resets, picked):
+    leave(world, "Rename the cart", agent="gemini-cli")
+    session = world.session(cwd=world.repository("blog"))
+    session.prompt("Write the launch post")
+    said = "You've hit your weekly limit · resets " + resets.format(date.today() + timedelta(4))
+    session.send("stop-failure", error="rate_limit", last_assistant_message=said)
+    world.pass_time(hours=8)
+    leave_at_limit(world, COUPONS)
     install(world, "claude", "codex", "gemini")
     world.run("continue")
     assert [start["program"] for start in starts(world)] == [picked]

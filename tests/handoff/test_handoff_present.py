@@ -4,7 +4,10 @@ import pytest
 
 from tests.support.harness import assert_in_order, section, task_in
 from tests.support.players import Claude as HookedClaude
+from tests.support.players import newest_handoff, settle
+from tests.support.repositories import git, new_repository
 from tests.support.stories import NEW_TASK, handed_on, history_in, plan_in, quoted, status_of, talk
+from tests.support.syncing import needs_git
 from tests.support.transcript_builders import Claude, Codex
 
 GOAL = "Speed up the order sync, which takes an hour."
@@ -73,6 +76,13 @@ def test_plan_mode_is_stated_until_a_plan_is_approved(world):
     assert "plan mode" not in status_of(handed_on(log))
 
 
+def test_plan_mode_is_not_stated_once_that_turn_has_edited(world):
+    log = Claude(world)
+    log.prompt(GOAL, permissionMode="plan")
+    log.result(log.call("Edit", file_path=str(world.project / "sync.py")))
+    assert "plan mode" not in status_of(handed_on(log))
+
+
 # Checks
 
 
@@ -92,6 +102,25 @@ def test_a_pass_in_another_checkout_is_not_given_as_this_ones(claude):
     handoff = handed_on(claude)
     assert "FAILED" in (text := section(handoff, "Repository")) and "passed" not in text
     assert "outside this checkout passed" in task_in(handoff)
+
+
+@needs_git
+@pytest.mark.parametrize("is_hooked", [True, False], ids=["hooks", "import"])
+@pytest.mark.parametrize("folder", ["store/.claude/worktrees/index", "beside"])
+def test_a_pass_after_a_cd_into_another_worktree_clears_no_failure(world, is_hooked, folder):
+    world.project = new_repository(world, "store")
+    git(world, world.project, "worktree", "add", "-b", "index", tree := world.folder / folder)
+    agent = HookedClaude(world, is_hooked).begin()
+    agent.ask(GOAL)
+    agent.edit("sync.py")
+    agent.shell("pytest", "FAILED sync.py::test_order\n1 failed", 1)
+    agent.use("Bash", {"command": f"cd {tree.as_posix()}"})
+    agent.cwd, agent.branch = str(tree), "index"
+    agent.use("Bash", {"command": "pytest"}, "3 passed", {"stdout": "3 passed"})
+    agent.finish("It passes there.")
+    settle(agent)
+    text = section(newest_handoff(world), "Repository")
+    assert "`pytest` FAILED" in text and "3 passed" not in text
 
 
 def test_a_failure_outlasts_many_narrow_passes(claude):
@@ -208,6 +237,20 @@ def test_the_files_read_for_this_task_come_apart_from_those_of_earlier_ones(clau
     claude.result(claude.call("Read", file_path="orders.py"))
     task = task_in(handed_on(claude))
     assert_in_order(task, "for this, latest first: orders.py\n", "in earlier turns: sync.py")
+
+
+def test_files_read_after_the_last_remark_are_told(claude):
+    claude.result(claude.call("Read", file_path="sync.py"))
+    claude.reply("Let me check how the orders are stored.")
+    claude.result(claude.call("Read", file_path="orders.py"))
+    assert_in_order(task_in(handed_on(claude)), "Let me check", "since that remark: orders.py\n")
+
+
+@pytest.mark.parametrize(("padding", "is_told"), [(0, True), (3, False)])
+def test_a_short_request_gets_more_of_the_turn_before_it(claude, padding, is_told):
+    claude.reply(" ".join(f"Table {n} is slow for a reason of its own." for n in range(20)))
+    claude.prompt(NEW_TASK + " Keep it in the style of the other buttons." * padding)
+    assert ("Table 10 " in handed_on(claude)) == is_told
 
 
 def test_commits_of_an_earlier_branch_do_not_stand_under_this_one(claude):

@@ -70,6 +70,16 @@ def repository(world):
         ("docker compose exec web pytest", "npm test", False),
         ("pytest", "docker compose exec web pytest", True),
         ("pytest", "git commit -m 'run pytest'", False),
+        ("pytest", "pushd ../coupons && pytest && popd", False),
+        ("pytest", "cd $OTHER && pytest", False),
+        ("go test ./...", "go test .", False),
+        ("go test .", "go test ./...", True),
+        ("go test ./...", "go test -short ./...", False),
+        ("go test -short ./...", "go test ./...", True),
+        ("cargo test", "cargo test --lib", False),
+        ("cargo test --workspace", "cargo test", False),
+        ("cargo test", "cargo test --workspace", True),
+        ("mvn verify", "mvn verify -DskipTests", False),
     ],
 )
 def test_a_failure_stays_until_that_check_passes_in_its_folder(
@@ -78,6 +88,28 @@ def test_a_failure_stays_until_that_check_passes_in_its_folder(
     session.shell(failing, FAILURE, status=1)
     session.shell(passing.format(project=world.project.as_posix()), "8 passed")
     assert ("assert 19 == 21" not in repository(world)) == is_fixed
+
+
+@pytest.mark.parametrize(
+    ("away", "back"), [("git stash", "git stash pop"), ("git checkout old", "git checkout main")]
+)
+def test_a_pass_on_other_code_clears_no_failure(world, session, away, back):
+    session.edit("tax.py")
+    session.shell("pytest", FAILURE, status=1)
+    head = world.project / ".git" / "HEAD"
+    for command, branch in ((away, "old"), ("pytest", "old"), (back, "main")):
+        if "checkout" in away:
+            head.write_bytes(f"ref: refs/heads/{branch}\n".encode())
+        session.shell(command, "8 passed" if command == "pytest" else "")
+    assert "`pytest` FAILED" in (text := repository(world)) and "8 passed" not in text
+
+
+def test_four_failures_all_stand_beside_a_narrow_pass(world, session):
+    for command in (failing := ("pytest", "npm test", "mypy .", "ruff check .")):
+        session.shell(command, "1 failed", status=1)
+    session.shell("pytest tax.py::test_us", "1 passed")
+    text = repository(world)
+    assert all(f"`{command}` FAILED" in text for command in failing) and "test_us` passed" in text
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 import os
 import re
+import time
+from datetime import timedelta
 
 import pytest
 
 from tests.support.harness import section, task_in
-from tests.support.players import IMPORTED, Claude, settle
+from tests.support.players import IMPORTED, Claude, Codex, settle
 from tests.support.repositories import git, new_repository
 from tests.support.serving import eventually
 from tests.support.syncing import GIT, needs_git
@@ -51,6 +53,11 @@ def commit(world):
 def edit(agent, name="coupons.py"):
     (agent.world.project / name).write_text("x")
     agent.edit(name)
+
+
+def add_worktree(world):
+    git(world, world.project, "worktree", "add", "-b", "coupons", tree := world.folder / "beside")
+    return tree
 
 
 def run_out(agent):
@@ -202,11 +209,101 @@ def test_edits_count_in_a_submodule_and_beside_it_alike(real, left):
 
 @needs_git
 def test_a_task_in_a_worktree_is_listed_with_that_folder_and_pointed_to_from_the_main_one(real):
-    git(real, real.project, "worktree", "add", "-b", "coupons", tree := real.folder / "beside")
+    tree = add_worktree(real)
     work(real, lambda agent: (agent.enter(tree).edit("cart.py"), run_out(agent)))
     assert f"in {tree.as_posix()}" in real.run().stdout
     assert "in another checkout" in real.handoff()
     assert COUPONS in task_in(real.handoff(cwd=tree))
+
+
+@needs_git
+def test_a_taker_that_edits_nothing_is_unfinished_while_the_edits_are_uncommitted(real):
+    work(real, lambda agent: (edit(agent), run_out(agent)))
+    leave(real, "continue", "I looked, and half of it is there.", "codex")
+    [line] = unfinished(real)
+    assert COUPONS in line and "codex" in line.lower()
+    commit(real)
+    assert unfinished(real) == []
+
+
+@needs_git
+@pytest.mark.parametrize(
+    ("commands", "count"),
+    [(["stash -u", "stash pop"], 1), (["checkout -b next"], 1), (["add .", "commit -m Done"], 0)],
+    ids=["stash", "branch", "commit"],
+)
+def test_only_a_commit_finishes_edits_though_the_file_changes_again(real, commands, count):
+    work(real, ENDINGS["edits that it did not commit"])
+    real.pass_time(minutes=10)
+    for command in commands:
+        git(real, real.project, *command.split())
+    (file := real.project / "coupons.py").write_text("by hand")
+    os.utime(file, (time.time() + 2,) * 2)  # git records a commit's time to the second
+    assert len(unfinished(real)) == count
+
+
+@needs_git
+def test_a_start_in_the_main_checkout_points_to_a_worktree_when_work_here_is_finished(real):
+    tree = add_worktree(real)
+    leave(real, LATER, "They are resized.")
+    work(real, lambda agent: (agent.enter(tree).edit("cart.py"), run_out(agent)))
+    assert "in another checkout" in real.handoff()
+
+
+@needs_git
+@ROUTES
+def test_a_worktrees_edits_stay_listed_after_a_commit_in_the_main_checkout(real, is_hooked):
+    tree = add_worktree(real)
+    agent = Claude(real, is_hooked).begin()
+    agent.ask(COUPONS)
+    edit(agent.enter(tree), tree / "cart.py")
+    agent.cwd, agent.branch = str(real.project), "main"
+    details = {"action": "keep", "originalCwd": agent.cwd, "worktreePath": str(tree)}
+    agent.use("ExitWorktree", {"action": "keep"}, "Exited worktree", details)
+    agent.finish("They apply.")
+    agent.ask("Fix the typo in the guide")
+    edit(agent, "guide.md")
+    commit(real)
+    agent.use("Bash", {"command": "git commit -am Typo"}, "[main 1a2b3c4] Typo")
+    agent.finish("It is fixed.")
+    settle(agent)
+    assert len(unfinished(real)) == 1 and f"in {tree.as_posix()}" in real.run().stdout
+
+
+@needs_git
+@ROUTES
+def test_an_edit_in_the_main_checkout_from_a_worktree_does_not_move_the_task(real, is_hooked):
+    tree = add_worktree(real)
+    files = (tree / "cart.py", real.project / "notes.md")
+    work(real, lambda a: (a.enter(tree), [edit(a, file) for file in files], run_out(a)), is_hooked)
+    assert f"in {tree.as_posix()}" in real.run().stdout
+
+
+@pytest.mark.parametrize(("file", "count"), [("coupons.py", 0), ("avatars.py", 1)])
+def test_an_imported_task_is_taken_by_a_later_session_that_edits_its_files(world, file, count):
+    first = Claude(world, False, ago=timedelta(hours=3))
+    first.ask(COUPONS)
+    first.edit("coupons.py")
+    run_out(first)
+    second = Codex(world, False)
+    second.ask("Finish what is left to do")
+    second.edit(file)
+    second.shell("git commit -am Done", "[main 1a2b3c4] Done")
+    second.finish("It is finished.")
+    world.run("import", "sessions")
+    assert len(unfinished(world)) == count
+
+
+@pytest.mark.parametrize("player", [Claude, Codex])
+def test_an_imported_task_is_taken_by_its_fork(world, player):
+    first = player(world, False)
+    first.ask(COUPONS)
+    first.finish("Half of it is there. Shall I go on?")
+    fork = first.fork()
+    fork.ask("yes")
+    fork.finish("It is finished.")
+    world.run("import", "sessions")
+    assert len(world.json("sessions")) == 2 and unfinished(world) == []
 
 
 # "Continue"

@@ -209,6 +209,13 @@ def test_forgetting_archives_and_can_be_undone(world):
     assert STAGING in texts(world)
 
 
+def test_undo_takes_back_the_last_change_even_if_it_was_global_and_names_it(world):
+    remember(world, STAGING)
+    remember(world, "Answer in Welsh.", "--global")
+    assert "Answer in Welsh" in world.run("undo").stdout
+    assert texts(world, "--global") == [] and texts(world) == [STAGING]
+
+
 def test_a_memory_that_has_faded_for_years_is_still_recalled_by_its_subject(world):
     age(world, remember(world, "Kafka keeps its messages for seven days in staging"), days=2000)
     assert "seven days" in world.session().prompt("bump kafka to latest")

@@ -10,6 +10,7 @@ from tests.support.harness import WINDOWS, assert_in_order
 from tests.support.mock_provider import FakeAgent
 from tests.support.remembering import (
     COUPONS,
+    DECISION,
     RULE,
     UV,
     answer,
@@ -73,6 +74,15 @@ def test_a_session_goes_only_to_the_agent_that_recorded_it_unless_more_is_allowe
     assert UV[0] in claude.sent
 
 
+def test_the_users_own_instructions_go_only_to_the_agent_that_they_are_for(world, claude):
+    codex = FakeAgent(world, "codex")
+    imported(world, COUPONS)
+    say(world, UV[0], agent="codex")
+    (world.home / ".claude" / "CLAUDE.md").write_text("Answer in Welsh.")
+    world.run("reflect", "--yes")
+    assert "in Welsh" in claude.sent and UV[0] in codex.sent and "in Welsh" not in codex.sent
+
+
 def test_once_allows_no_later_run_and_off_withdraws(world, claude):
     allow(world, "--once")
     assert allowed(world) == []
@@ -102,6 +112,14 @@ def test_it_is_allowed_for_one_project_or_for_all_but_some(world, claude):
     assert allowed(world) == allowed(world, cwd=blog) == []
 
 
+def test_off_says_when_other_projects_are_still_allowed(world, claude):
+    allow(world)
+    assert "other projects" not in world.run("reflect", "--off").stdout
+    allow(world, "--all-projects")
+    assert_in_order(world.run("reflect", "--off").stdout, "other projects", "--off --all-projects")
+    assert "other projects" not in world.run("reflect", "--off", "--all-projects").stdout
+
+
 def test_allowing_one_agent_everywhere_does_not_spread_what_another_has_here(world, claude):
     FakeAgent(world, "codex")
     say(world, "Write the launch post", cwd=(blog := world.repository("blog")))
@@ -122,6 +140,20 @@ def test_init_offers_it_and_yes_alone_allows_nothing(world, claude):
     assert COUPONS[0] in claude.sent
 
 
+def test_the_undo_that_is_printed_takes_back_every_batch_of_the_run(world):
+    FakeAgent(world).will({"out": answer(DECISION)}, {"out": answer(RULE)})
+    long_history(world)
+    before = digest(world)
+    run = re.search(r"`undo (\S+)`", world.run("reflect", "--yes", "--once").stdout)[1]
+    assert world.json("memories") and world.json("suggestions")
+    own = world.json("remember", "Staging listens on port 5433.")
+    world.run("undo", run)
+    assert [memory["id"] for memory in world.json("memories")] == [own["id"]]
+    assert world.json("suggestions") == []
+    world.run("undo")
+    assert digest(world) == before
+
+
 # By itself
 
 
@@ -140,6 +172,16 @@ def test_it_runs_after_enough_new_work_at_most_daily_and_a_notice_tells(world, c
     next_day(world)
     world.run("maintain")
     assert len(claude.calls) == 3 and digest(world)  # one batch, as the settings say
+
+
+def test_a_purge_resets_neither_the_daily_limit_nor_the_status(world, claude):
+    imported(world, ("Set the shop up for Zebracorp", "It is set up."), days=20)
+    world.run("reflect", "--yes")
+    imported(world, COUPONS, UV)
+    before = world.json("status")["reflect"]
+    world.run("forget", "--purge", "--text", "Zebracorp", "--confirm")
+    world.run("maintain")
+    assert len(claude.calls) == 1 and world.json("status")["reflect"] == before
 
 
 def test_a_failure_waits_for_the_next_day_and_status_tells(world, claude):

@@ -28,9 +28,11 @@ from tests.support.remembering import (
     suggested,
     texts,
     tool,
+    worked,
 )
 
 INVENTED = lesson("fact", "The shop runs on Oracle.", "we run it all on Oracle")
+GOSSIP = "Hans Gruber is being fired in March"
 REVERSAL = ("Move the coupons to Redis after all", "They are in Redis now, with persistence on.")
 REVERSED = lesson("decision", "Coupons live in Redis, with persistence on.", "to Redis after all")
 
@@ -96,6 +98,7 @@ BAD_ANSWERS = {
     "prose": ("I found nothing of note.", "no JSON"),
     "nothing": ("", "no JSON"),
     "cut off": (answer(DECISION, RULE)[:-30], "cut off"),
+    "cut off after an example": (f"Like {answer()}, so: {answer(DECISION)[:-10]}", "cut off"),
     "other JSON": (json.dumps([DECISION]), "no JSON"),
     "endless nesting": ('{"memories": [' * 20_000, "cut off"),
     "mostly invented": (answer(DECISION, INVENTED, INVENTED), "not in the batch"),
@@ -125,6 +128,14 @@ def test_work_since_the_batch_was_printed_still_waits(shop):
     assert REVERSAL[0] in (text := digest(shop)) and COUPONS[0] not in text
     refusal(shop, "reflect", "--from", "-", stdin=answer(batch=batch).encode())
     assert digest(shop) == text
+
+
+def test_an_answer_cannot_mark_more_as_read_than_a_batch_holds(world):
+    long_history(world)
+    before = digest(world)
+    far_off = answer(batch=world.json("search", "uv")[0]["id"])
+    assert "not the next" in refusal(world, "reflect", "--from", "-", stdin=far_off.encode())
+    assert digest(world) == before
 
 
 def test_a_secret_in_an_answer_is_not_stored(shop):
@@ -228,8 +239,16 @@ def test_what_the_user_kept_goes_only_with_their_word(world, flag):
 def test_a_suggestion_that_later_work_contradicts_is_withdrawn(shop):
     [waiting] = reflected(shop, RULE)["suggestions"]
     imported(shop, ("We are back on pip for good", "Noted."), days=1)
-    reflected(shop, retire=[{"id": waiting["id"], "quotes": ["back on pip for good"]}])
-    assert suggested(shop) == {}
+    given = answer(retire=[{"id": waiting["id"], "quotes": ["back on pip for good"]}])
+    shown = shop.run("reflect", "--from", "-", stdin=given.encode()).stdout
+    assert suggested(shop) == {} and RULE["text"] in shown
+
+
+def test_older_words_do_not_withdraw_a_suggestion(shop):
+    [waiting] = reflected(shop, RULE)["suggestions"]
+    imported(shop, ("Use pip for this install", "Noted."), days=9)
+    found = reflected(shop, retire=[{"id": waiting["id"], "quotes": ["pip for this install"]}])
+    assert [*suggested(shop)] == [RULE["text"]] and found["retired"] == []
 
 
 # Titles
@@ -318,6 +337,40 @@ def test_purging_a_text_takes_what_a_model_made_of_any_part_of_it(shop):
         shop.run("forget", "--purge", "--text", text, "--confirm")
     assert shop.traces("survive", "Redis") == []
     assert texts(shop) == [other["text"]] and [*suggested(shop)] == [RULE["text"]]
+
+
+def test_a_purge_takes_a_models_title_and_outcome_of_that_session_only(world):
+    worked(world, (f"Draft the note: {GOSSIP}", "Drafted."), days=5)
+    imported(world, COUPONS)
+    first, second = re.findall(r"### Task (\S+)", digest(world))
+    note = {"id": first, "title": "Announce Gruber's dismissal", "outcome": "Gruber is let go."}
+    reflected(world, tasks=[note, {"id": second, "title": "Settle coupons", "outcome": "Kept."}])
+    world.run("maintain")
+    assert world.traces("dismissal") and world.traces("let go")
+    world.run("forget", "--purge", "--text", GOSSIP, "--confirm")
+    assert world.traces("gruber") == []
+    world.run("maintain")
+    for view in (["log"], ["sessions"], ["search", "draft note"]):
+        assert "Gruber" not in (shown := world.run(*view).stdout) and "Draft the note" in shown
+    assert world.traces("gruber") == [] and "Settle coupons" in world.run("log").stdout
+
+
+@pytest.mark.parametrize("purged", [GOSSIP, "through the ops group"])
+def test_a_memory_goes_when_any_of_its_quotes_is_purged(world, purged):
+    imported(world, (f"Note that {GOSSIP}", "Noted."), ("Deploy through the ops group", "I will."))
+    reflected(world, lesson("fact", "Ops deploy, as he leaves.", GOSSIP, "through the ops group"))
+    assert len(texts(world)) == 1
+    world.run("forget", "--purge", "--text", purged, "--confirm")
+    assert texts(world) == [] and world.traces("he leaves") == []
+
+
+def test_an_answer_to_a_batch_from_before_an_erasure_is_refused(shop):
+    imported(shop, (GOSSIP, "Noted."), days=9)
+    stale = answer(DECISION, batch=batch_of(digest(shop)))
+    erase(shop, "gruber")
+    assert "erased" in refusal(shop, "reflect", "--from", "-", stdin=stale.encode())
+    assert texts(shop) == []
+    assert reflected(shop, DECISION, batch=batch_of(digest(shop)))["memories"]
 
 
 # A live agent

@@ -168,3 +168,27 @@ def test_days_are_local_in_every_view(world, zone, hour, shown):
     views = (["search", "prices"], ["read-page", hit["id"]], ["log"], ["why", "cart.py"])
     for words in (*views, ["sessions"], ["reflect", "--print"]):
         assert set(re.findall(r"2025-03-\d\d", world.run(*words).stdout)) == {local}, words
+
+
+def test_a_hit_on_a_sessions_title_answers_with_a_turn_and_no_scraps_of_its_page(world):
+    session = worked(world, (ASKED, VERDICT, "store.py"), days=2)
+    session.write({"type": "custom-title", "customTitle": "Pelican", "sessionId": session.id})
+    world.run("import", "sessions")
+    [hit] = tool(world, "query", query="pelican")["hits"]
+    assert_in_order(hit["answer"], ":1", ASKED, VERDICT)
+    assert not re.search(r"\*\*|##|Pelican", hit["answer"])
+
+
+def test_no_paragraph_is_printed_in_two_hits(world):
+    said = "The coupons stay in SQLite, since they must survive a restart."
+    worked(world, ("Where do the coupons live?", f"{said}\n\nNothing else is there."), days=5)
+    imported(world, ("Are the coupons safe?", f"{said}\n\nThey are backed up too."))
+    shown = world.run("search", "coupons").stdout
+    assert "Nothing else" in shown and "backed up" in shown and shown.count(said) == 1
+
+
+def test_a_page_is_kept_whose_name_ends_like_that_of_an_answered_one(world):
+    for name in ("11", "1", "111", "1111", "11111"):
+        body = f"Coupons, note {name}." + " Coupons." * len(name)
+        tool(world, "write_page", path=f"{name}.md", body=body)
+    assert len(tool(world, "query", query="coupons", limit=10)["hits"]) == 5

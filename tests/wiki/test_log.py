@@ -61,3 +61,23 @@ def test_a_task_without_a_commit_is_told_by_its_state(world):
     text = world.run("log").stdout
     assert_in_order(text, "How are prices", "no edits", "Add vouchers", "limit", "vouchers.py")
     assert STRAY not in text
+
+
+def test_words_of_assent_are_no_title(world):
+    asked = "Should we move the coupons to Redis?"
+    imported(world, (asked, "Yes; shall I?"), ("yes, let's do that", "Moved.", "coupons.py"))
+    assert [entry["title"] for entry in world.json("log") + world.json("sessions")] == [asked] * 2
+
+
+def test_files_of_one_name_are_named_once_and_counted(world):
+    imported(world, ("Export the models", STRAY, "a/index.ts", "b/index.ts", "c/index.ts"))
+    assert "Edited index.ts and 2 more;" in world.run("log").stdout
+
+
+def test_a_commit_that_printed_no_hash_is_told_by_its_subject(world):
+    session = world.session()
+    session.prompt("The prices are a cent off")
+    session.edit("cart.py")
+    session.shell('git commit -qam "Round prices"')
+    session.reply(STRAY)
+    assert "Committed Round prices" in world.run("log").stdout

@@ -35,6 +35,23 @@ def test_a_change_by_a_shell_command_is_found(world, command):
     assert (change["turn"], change["asked"], change["is_sure"]) == (2, REQUEST, True)
 
 
+@pytest.mark.parametrize(
+    ("command", "path", "count"),
+    [
+        ("cp cart.py backup/", "cart.py", 0),
+        ("cp cart.py /tmp/shop/", "cart.py", 0),
+        ("cp cart.py backup/", "backup/cart.py", 1),
+        ("mkdir lib && git mv cart.py lib/", "lib/cart.py", 1),
+    ],
+)
+def test_a_copy_or_move_into_a_folder_changes_the_file_there(world, command, path, count):
+    session = world.session()
+    session.prompt(REQUEST)
+    session.shell(command)
+    session.reply("Done.")
+    assert len(world.json("why", path)) == count
+
+
 @pytest.mark.parametrize("player", [players.Claude, players.Codex])
 def test_a_subagents_change_goes_to_the_turn_that_started_it(world, player):
     session = player(world, is_hooked=False)
@@ -65,6 +82,11 @@ def test_so_is_one_in_another_agents_session(world):
     second.reply("Done.")
     [change] = world.json("why", "cart.py")
     assert change["agent"] == "codex" and change["asked"].startswith(REQUEST)
+
+
+def test_a_short_request_of_its_own_is_not_joined_to_the_one_before(world):
+    imported(world, (REQUEST, "Done.", "cart.py"), ("Move tax.py to lib", "Moved.", "tax.py"))
+    assert [change["asked"] for change in world.json("why", "tax.py")] == ["Move tax.py to lib"]
 
 
 def changed_unseen(world, command):
@@ -99,3 +121,42 @@ def test_a_turn_that_only_looked_is_not_blamed(world):
     changed_unseen(world, "git status")
     assert "No recorded session" in world.run("why", "cart.py").stdout
     assert tool(world, "why", path="cart.py")["changes"] == []
+
+
+def write_cart(world, text):
+    time.sleep(0.05)
+    (world.project / "cart.py").write_text(text)
+
+
+@needs_git
+def test_an_edit_by_hand_after_a_turn_ended_blames_no_turn(world):
+    world.project = new_repository(world, "till")
+    session = world.session()
+    session.start()
+    session.prompt("Run the checks on the cart")
+    session.shell("python cart.py")
+    session.reply("They pass.")
+    write_cart(world, "total = 1\n")
+    session.prompt("Thanks, and what is a coupon?")
+    session.reply("A discount.")
+    session.end()
+    world.run("maintain")
+    assert world.json("why", "cart.py") == []
+
+
+@needs_git
+def test_a_scripts_change_to_a_file_that_an_earlier_turn_edited_is_found(world):
+    world.project = new_repository(world, "till")
+    session = world.session()
+    session.start()
+    session.prompt(REQUEST)
+    write_cart(world, "total=1\n")
+    session.edit("cart.py")
+    session.reply("Done.")
+    session.prompt("Format everything with the script")
+    write_cart(world, "total = 1\n")
+    session.shell("sh format.sh")
+    session.reply("Formatted.")
+    session.end()
+    world.run("maintain")
+    assert sorted(change["turn"] for change in world.json("why", "cart.py")) == [1, 2]
