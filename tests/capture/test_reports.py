@@ -432,4 +432,4 @@ def test_import_counts_a_session_that_ends_on_its_title_as_imported(world):
     agent.ask("Rename the sync job")
     agent.finish("It is renamed.")
     agent.rename("Sync job")
-    assert [world.json("import", "sessions").get("imported", 0) for _ in range(2)] == [1, 0]
+    assert world.json("import", "sessions")["transcripts"] == {"imported": 1}

@@ -268,6 +268,7 @@ def test_an_agent_is_not_picked_while_it_is_at_or_near_its_limit(world, percent,
 )
 def test_a_limit_that_names_its_day_lasts_until_then(world, resets, picked):
     leave(world, "Rename the cart", agent="gemini-cli")
+    leave(world, OAUTH)
     session = world.session(cwd=world.repository("blog"))
     session.prompt("Write the launch post")
     said = "You've hit your weekly limit · resets " + resets.format(date.today() + timedelta(4))

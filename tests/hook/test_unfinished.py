@@ -279,6 +279,28 @@ def test_an_edit_in_the_main_checkout_from_a_worktree_does_not_move_the_task(rea
     assert f"in {tree.as_posix()}" in real.run().stdout
 
 
+@needs_git
+@ROUTES
+@pytest.mark.parametrize("earlier", ["", "tool", "shell"])
+def test_a_session_whose_only_edits_are_by_shell_in_a_worktree_is_there(real, is_hooked, earlier):
+    tree = add_worktree(real)
+    agent = Claude(real, is_hooked).begin()
+    agent.ask(COUPONS)
+    if earlier == "tool":
+        edit(agent)
+    elif earlier:
+        agent.use("Bash", {"command": "sed -i s/a/b/ coupons.py"})
+    (tree / "cart.py").write_text("x")
+    agent.use("Bash", {"command": "cd ../beside && sed -i s/1/2/ cart.py"})
+    agent.shell("cd ../beside && pytest", "FAILED cart.py::test_total\n1 failed", 1)
+    run_out(agent)
+    settle(agent)
+    assert (f"in {tree.as_posix()}" in real.run().stdout) == (not earlier)
+    if not earlier:
+        told = section(real.run("handoff", cwd=tree).stdout, "Repository")
+        assert "Branch `coupons`" in told and "cart.py (new)" in told and "pytest` FAILED" in told
+
+
 @pytest.mark.parametrize(("file", "count"), [("coupons.py", 0), ("avatars.py", 1)])
 def test_an_imported_task_is_taken_by_a_later_session_that_edits_its_files(world, file, count):
     first = Claude(world, False, ago=timedelta(hours=3))

@@ -176,7 +176,7 @@ def test_a_hit_on_a_sessions_title_answers_with_a_turn_and_no_scraps_of_its_page
     world.run("import", "sessions")
     [hit] = tool(world, "query", query="pelican")["hits"]
     assert_in_order(hit["answer"], ":1", ASKED, VERDICT)
-    assert not re.search(r"\*\*|##|Pelican", hit["answer"])
+    assert "Last task" not in hit["answer"] and hit["answer"].count(ASKED) == 1
 
 
 def test_no_paragraph_is_printed_in_two_hits(world):

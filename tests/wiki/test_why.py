@@ -45,6 +45,7 @@ def test_a_change_by_a_shell_command_is_found(world, command):
     ],
 )
 def test_a_copy_or_move_into_a_folder_changes_the_file_there(world, command, path, count):
+    (world.project / "cart.py").touch()
     session = world.session()
     session.prompt(REQUEST)
     session.shell(command)
