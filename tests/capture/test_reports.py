@@ -427,9 +427,13 @@ def test_codex_takes_one_profile_so_the_users_own_is_not_doubled(world):
     assert "user-prompt-submit" in json.dumps(start)
 
 
-def test_import_counts_a_session_that_ends_on_its_title_as_imported(world):
-    agent = Claude(world, False)
-    agent.ask("Rename the sync job")
-    agent.finish("It is renamed.")
+@pytest.mark.parametrize("is_rewound", [False, True])
+def test_import_counts_a_session_as_imported_though_its_title_is_made_again(world, is_rewound):
+    agent = Codex(world, False)
+    for prompt in ("Rename the sync job", "Delete it after all"):
+        agent.ask(prompt)
+        agent.finish("Done.")
+    if is_rewound:
+        agent.event("thread_rolled_back", num_turns=1)
     agent.rename("Sync job")
     assert world.json("import", "sessions")["transcripts"] == {"imported": 1}

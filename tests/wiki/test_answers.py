@@ -188,7 +188,14 @@ def test_no_paragraph_is_printed_in_two_hits(world):
 
 
 def test_a_page_is_kept_whose_name_ends_like_that_of_an_answered_one(world):
-    for name in ("11", "1", "111", "1111", "11111"):
-        body = f"Coupons, note {name}." + " Coupons." * len(name)
+    bodies = {
+        "11": "Coupons stack. Coupons stack. Coupons stack.",
+        "1": "Coupons, " + "and many other things, " * 9,
+    }
+    for name, body in (
+        bodies | {n: f"Coupons may well stack, as note {n} says." for n in "abcd"}
+    ).items():
         tool(world, "write_page", path=f"{name}.md", body=body)
-    assert len(tool(world, "query", query="coupons", limit=10)["hits"]) == 5
+    hits = tool(world, "query", query="coupons stack", limit=10)["hits"]
+    answered = {hit["path"]: "answer" in hit for hit in hits}
+    assert (answered["11.md"], answered["1.md"]) == (True, False)
