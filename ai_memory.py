@@ -2417,6 +2417,7 @@ class Project(Checkout):
         self.ignored: list[list[str]] = []
         self.unignored: set[tuple[str, str]] = set()  # the paths that were asked about in vain
         self.withheld: set[str] = set()  # digests of the figures in ignored files that were met
+        self.awaits_work = False  # the session that is being recorded has changed no file yet
         self.policies: dict[str, Project | None] = {}  # of other folders that have been asked about
         self.repository = repository = Repository(checkout) if checkout else None
         tables = self.read_markers(markers, cwd)
@@ -4180,6 +4181,7 @@ class ToolCalls:
     SCRATCH_REPOSITORY = Regex(
         r"""(?s)(?<!["'])\bgit (?:init|clone)\b.*\bgit .*commit|\bcd "?\$\(mktemp"""
     )
+    EDITS_IN_PLACE = Regex(r"\b(?:(?:sed|perl)(?: -[a-zE]++)*? -[a-zE]*i|cat >|git (?:mv|apply) )")
     ENTERED_FOLDER = Regex(r"""[\s(]*+(?:cd|pushd) ["']?((?:\$(?=\w))?[^\s"';&$]++)["']? ?[;&]""")
     DEFINITION = Regex(
         r"(?m)^[ \t+]*+(?:@@ )?(?:(?:export|default|pub|async|public|private|static) )*+"
@@ -4313,6 +4315,7 @@ class ToolCalls:
         if not (paths := sorted(places)[:200]):
             return None
         event: Event = {"kind": "edit", "paths": paths}
+        self.project.awaits_work &= os.path.isabs(paths[0])
         if written is not None and self.project.has_worktrees() and not os.path.isabs(paths[0]):
             event["place"] = self.project.place
         return {**event, "where": [places[p] for p in paths]} if any(places.values()) else event
@@ -4349,19 +4352,28 @@ class ToolCalls:
         event: Event = {"kind": "command", "text": text}
         if any(map(fields.get, self.BACKGROUND_FIELDS)) or text.rstrip().endswith(" &"):
             event["background"] = True
+        if self.project.awaits_work and self.EDITS_IN_PLACE.search(text):
+            self.project.awaits_work = False
+            if self.enter(self.folder_run_in(text, fields)):
+                event["place"] = self.project.place
         if folder := self.folder_of(text, fields):
             event["folder"] = folder
         if folder is None or self.SCRATCH_REPOSITORY.search(text):
             event["elsewhere"] = True
         return event
 
-    def folder_of(self, command: str, fields: Json) -> str | None:
-        """Its folder in the checkout, or None. Claude Code names the folder after the `cd`."""
+    def folder_run_in(self, command: str, fields: Json) -> str:
+        """Claude Code names the folder after the `cd`."""
         given = first_text(fields, "workdir", "cwd", "dir_path").removeprefix("file://")
         folder = absolute_in(given or ".", self.cwd)
         entered = self.ENTERED_FOLDER.match(command)
         if entered and not folder.endswith("/" + entered[1].strip("./")):
             folder = absolute_in(entered[1], folder)
+        return folder
+
+    def folder_of(self, command: str, fields: Json) -> str | None:
+        """Its folder in the checkout, or None."""
+        folder = self.folder_run_in(command, fields)
         below = relative_to(folder, self.project.root)
         if below is None and (below := relative_to(real_path(folder), self.project.root)) is None:
             return None
@@ -4687,7 +4699,8 @@ class Transcript:
 
     def id_of(self, event: Event) -> str:
         """The same whenever the line is read."""
-        return digest(f"{self.origin} {fingerprint(event)}")
+        entered = event.get("place", "") if event["kind"] == "branch" else ""
+        return digest(f"{self.origin} {fingerprint(event)}{entered}")
 
     def count_tokens(self, record: Json, request: object, *counts: object) -> None:
         """Filed by request, because transcripts repeat a request's usage and forks replay it."""
@@ -6460,6 +6473,7 @@ if TYPE_CHECKING:
         heard: list[HookRecord]
         read: list[str]  # the fingerprints of events that a hook has yet to tell of
         floor: int  # no event of the transcript is earlier than this
+        wrote: bool  # it has edited a file by a shell command
         shell_ran: bool  # so git may know of changes that no event does
         replied: bool
         may_teach: bool
@@ -6574,6 +6588,8 @@ class Listening:
 
     def __enter__(self) -> None:
         project = self.project
+        if project and "card" in self.state:
+            project.awaits_work = "files" not in self.state["card"] and "wrote" not in self.state
         self.outer = RECORDING.values, RECORDING.public, RECORDING.vouch
         RECORDING.values = self.state.setdefault("values", [])
         RECORDING.public = self.state.setdefault("public", [])
@@ -6620,7 +6636,7 @@ class CardFold:
             self.follow_task(event)
 
     def move(self, event: Event) -> None:
-        """Work is where its edits are. Merely entering a worktree moves it while it has none."""
+        """Work is where its edits are. While it has none, a `cd` or a shell's edit moves it."""
         card = self.card
         if "subagent" in event:
             return
@@ -6628,7 +6644,7 @@ class CardFold:
             self.state["entered"] = event["place"]
         is_aside = "files" in card and self.state.get("entered") == card["place"]
         is_edit = event["kind"] == "edit" and event.get("ok", True) and not is_aside
-        is_entry = event["kind"] == "branch" and "files" not in card
+        is_entry = event["kind"] != "edit" and "files" not in card
         if (is_edit or is_entry) and event["place"] != card["place"]:
             if files := card.pop("files", None):
                 self.state["left"] = {"place": card["place"], "files": files}
@@ -6684,6 +6700,8 @@ class CardFold:
             self.is_retold = True
         elif kind == "command" and may_change_files(event["text"]):
             self.state["shell_ran"] = True
+            if ToolCalls.EDITS_IN_PLACE.search(event["text"]):
+                self.state["wrote"] = True
         elif kind == "branch" and event.get("place", self.card["place"]) == self.card["place"]:
             self.card["branch"] = event["text"]
         elif kind in ("plan", "task") and event.get("ok", True) and "subagent" not in event:
@@ -17362,13 +17380,14 @@ class Answers:
 
     def of_hit(self, hit: Hit, room: int) -> str:
         last_task = "SELECT max(task) FROM turns WHERE session = ?"  # which the summary is of
-        is_in_summary = hit.session and not hit.turn and hit.passage <= 1
+        query = "SELECT id FROM pages WHERE project = ? AND path = ?"
+        passages = self.index.unpacked(self.index.value(query, hit.project, hit.path), "passages")
+        is_title = "".join(passages[hit.passage : hit.passage + 1]).startswith(f"{TURN_HEADING}0")
+        is_in_summary = hit.session and not hit.turn and (is_title or hit.passage <= 1)
         turn = self.index.value(last_task, hit.session) if is_in_summary else hit.turn
         is_recorded = is_in_summary or hit.id != hit.path
         if turn and is_recorded and (text := self.of_turn(hit.session, turn, room)):
             return text
-        query = "SELECT id FROM pages WHERE project = ? AND path = ?"
-        passages = self.index.unpacked(self.index.value(query, hit.project, hit.path), "passages")
         near = TURN_LINE.sub("", "".join(passages[max(1, hit.passage - 8) : hit.passage + 8]))
         text = self.worded([*self.sentences_in("", near, 1, self.CLOSING)], room)
         return f"{hit.path}, {readable(hit.date)[:10]}: {hit.title}\n{text}"
@@ -24019,6 +24038,8 @@ def memory_why(
     root = project.root()
     path, since, until = blamed_period(root, path, int(found[2])) if found else (path, 0, FOREVER)
     changes = project.ask(lambda index: file_changes(index, [*project.scope.members], path))
+    if root and os.path.isfile(os.path.join(root, path)):  # so it is not the end of another's name
+        changes = [change for change in changes if path_key(path) in map(path_key, change.files)]
     changes = with_commits(changes or changes_from_above(project, path), root, path)
     if found:
         blamed = [commit for at, commit, _ in commits_of(root, path) if at == until]
