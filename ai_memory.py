@@ -17017,6 +17017,9 @@ class Search:
         marks = " OR ".join(project_term(row["project"]) for row in inside)
         self.within = "" if len(inside) == len(sizes) else f" AND ({marks})"
         self.find_terms(self.telling_terms(query) if inside else [])
+        wordings = (line.strip(" \"'") for line in query.split("\n"))
+        terms = {own.lower(): sorted(query_terms(own), key=len)[::-1] for own in wordings}
+        self.phrases = {phrase: own for phrase, own in terms.items() if len(own) > 1}
 
     @staticmethod
     def telling_terms(query: str) -> list[str]:
@@ -17144,7 +17147,7 @@ class Search:
             if self.passes(row) and (score or fit or not self.terms):
                 scored.append((score + DATE_BONUS * fit * (score + 10), passages, row))
         scored.sort(key=lambda entry: (entry[0], entry[2]["date"]), reverse=True)
-        found = (hit for entry in scored[: limit + 3] for hit in self.read(*entry))
+        found = (hit for entry in scored[: limit + 1] for hit in self.read(*entry))
         read = sorted(found, key=lambda entry: -entry[0])
         return [msgspec.structs.replace(hit, rank=n) for n, (_, hit) in enumerate(read[:limit], 1)]
 
@@ -17192,14 +17195,7 @@ class Search:
         """A page's hits with their snippets. It gains if it holds the query word for word."""
         passages = self.index.unpacked(row["id"], "passages")[1:]
         turns = self.turns_of_passages(passages)
-        wordings = (line.strip(" \"'").lower() for line in self.query.split("\n"))
-        phrases = (wording for wording in wordings if len(query_terms(wording)) > 1)
-        phrase = next(filter("".join(passages).lower().__contains__, phrases), "")
-        exact = [
-            n
-            for n, s in enumerate(scores)
-            if phrase and n and s and self.has_phrase(passages, n, phrase)
-        ]
+        phrase, exact = self.exact_passages(self.terms_of(row["id"]), passages)
         for number in exact:
             scores[number] *= 1 + PHRASE_BONUS
         score *= 1 + PHRASE_BONUS if exact else 1
@@ -17212,6 +17208,16 @@ class Search:
             hit = Hit(row["project"], row["path"], row["title"], snippet, row["date"], 0)
             hit.session, hit.passage, hit.id = row["session"], best, row["path"]
             yield score * share, self.at_turn(hit, turns[min(best, len(turns) - 1)])
+
+    def exact_passages(self, terms: list[str], passages: list[str]) -> tuple[str, list[int]]:
+        """A wording that the page holds word for word, and the passages in which it begins."""
+        for phrase, wanted in self.phrases.items():
+            likely = (n for n, own in enumerate(terms) if n and wanted[0] in own)
+            near = {m for n in likely for m in (n - 1, n) if m}
+            having = (n for n in near if all(map("".join(terms[n : n + 2]).__contains__, wanted)))
+            if exact := [n for n in sorted(having) if self.has_phrase(passages, n, phrase)]:
+                return phrase, exact
+        return "", []
 
     def at_turn(self, hit: Hit, turn: int) -> Hit:
         """With that turn's own date, and its task's title."""
@@ -17347,7 +17353,7 @@ class Answers:
         self.quoted: set[str] = set()  # the sentences of earlier answers
         # Stemming every word would take as long as the search, and a term opens as its word does.
         openings = (re.escape(term.strip()[:3]) for term in search.rarity)
-        self.may_match = re.compile("|".join((*openings, "[^ -~]"))).search
+        self.likely_words = re.compile(rf"(?ai)(?<!\S)\S*?(?:{'|'.join(openings)}|[^ -~])\S*")
 
     def add_to(self, hits: list[Hit]) -> None:
         """The best one's answer has another session's turn on its subject too, in order of time."""
@@ -17434,9 +17440,8 @@ class Answers:
             elif speaker in ("Agent", "Subagent"):
                 is_finding = len(text) > FEW_LINES and not text.startswith("```")
                 is_told = is_finding or (turn.number == hit and not text.endswith(COLONS))
-                sentences = [
-                    *self.sentences_in(label, text, weight * 0.8, self.IN_PASSING)
-                ] * is_told
+                told = text if is_told else ""
+                sentences = [*self.sentences_in(label, told, weight * 0.8, self.IN_PASSING)]
             else:
                 sentences = [*self.sentences_in(label, text, weight, self.CLOSING / 2)]
                 if sentences and turn.number in names:
@@ -17446,17 +17451,19 @@ class Answers:
     def sentences_in(
         self, speaker: str, text: str, weight: float, standing: float
     ) -> Iterator[Sentence]:
-        rarity = self.search.rarity
         text = self.LEADS_IN.sub(
             lambda found: f"{found[1].rstrip(':：*')}: ", without_file_links(text[:20_000])
         )
         for line in filter(TOKEN.search, LAYOUT.sub("", text).splitlines()):
             for place, words in enumerate(self.SENTENCES.findall(" ".join(line.split()))):
-                likely = (word for word in words.split() if self.may_match(word.lower()))
-                terms = " ".join(("", *terms_in(" ".join(likely)), ""))
-                found = sum(rarity[term][0] for term in rarity if term in terms)
                 own = standing + (self.NAMES_CODE if "`" in words else 0)
-                yield Sentence(speaker, words.strip(), own, weight, found, not place)
+                yield Sentence(speaker, words.strip(), own, weight, self.found_in(words), not place)
+
+    def found_in(self, sentence: str) -> float:
+        if not (likely := self.likely_words.findall(sentence)):
+            return 0
+        terms = " ".join(("", *terms_in(" ".join(likely)), ""))
+        return sum(rarity[0] for term, rarity in self.search.rarity.items() if term in terms)
 
     def worded(self, said: list[Sentence], room: int) -> str:
         """As many of the worthiest as there is room for, in order."""
