@@ -8769,6 +8769,8 @@ def files_read_by(event: Event) -> list[str]:
         return [path for path in event.get("paths", ()) if "." in path.rpartition("/")[2]]
     if event["kind"] != "command" or not PRINTS_FILES.search(event["text"]):
         return []
+    if "||" in event["text"] or "2>/dev/null" in event["text"]:  # they may not be there
+        return []
     parts = filter(PRINTS_FILES.match, command_parts(QUOTED_ARGUMENT.sub("''", event["text"])))
     arguments = (REDIRECTION.sub("", SEARCHED_FOR.sub("", part)) for part in parts)
     return [path for words in arguments for path in FILE_ARGUMENT.findall(words)]
@@ -9657,7 +9659,9 @@ class Account:
         self.personal = personal_notes(sessions)
         laid_down = Passage("## The user laid down (in their words; later turns may override it)")
         self.rules = [laid_down, *self.rule_lines(self.turns, laid_down)]
-        self.history = [Passage("## Earlier, oldest first (history: later turns override it)")]
+        self.history = [
+            Passage("## Earlier, oldest first (not every turn; later ones override it)")
+        ]
         self.repository = self.repository_part(live)
 
     def agreed_lines(self, turn: Turn, plan: str) -> list[Passage]:

@@ -143,6 +143,7 @@ def test_words_that_a_command_only_searches_for_are_not_taken_for_what_it_did(cl
     claude.result(claude.call("Edit", file_path=str(claude.world.project / "sync.py")))
     claude.shell('grep -l "git init" a.sh | xargs sed -i "s/git commit /git ci /"')
     claude.shell("grep -v _test.go files.txt")
+    claude.shell("cat a.toml 2>/dev/null || cat b.toml")
     handoff = handed_on(claude)
     assert "outside this checkout" not in handoff and "its last `git" not in handoff
     assert "latest first: files.txt, a.sh\n" in handoff
