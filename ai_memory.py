@@ -8712,6 +8712,7 @@ READING_TOOLS = (
     "grep",
 )
 PRINTS_FILES = Regex(r"(?i:cat|sed|head|tail|nl|bat|less|rg|grep|get-content|type) ")
+FALLBACK = Regex(r"\|\|[^;\n]*")
 SEARCHED_FOR = Regex(r"\A(?:rg|grep)(?: -\S+(?: \d+)?)* \S+")
 REMOVES_FILES = Regex(r"(?:git )?rm (?!.*--cached)|git restore (?!.*--staged)|git checkout .*-- ")
 FILE_ARGUMENT = Regex(r"(?<= )[\w./-]*\w\.[A-Za-z]\w{0,7}(?!\S)")
@@ -8769,9 +8770,8 @@ def files_read_by(event: Event) -> list[str]:
         return [path for path in event.get("paths", ()) if "." in path.rpartition("/")[2]]
     if event["kind"] != "command" or not PRINTS_FILES.search(event["text"]):
         return []
-    if "||" in event["text"] or "2>/dev/null" in event["text"]:  # they may not be there
-        return []
-    parts = filter(PRINTS_FILES.match, command_parts(QUOTED_ARGUMENT.sub("''", event["text"])))
+    surely_run = FALLBACK.sub("", QUOTED_ARGUMENT.sub("''", event["text"]))
+    parts = filter(PRINTS_FILES.match, command_parts(surely_run))
     arguments = (REDIRECTION.sub("", SEARCHED_FOR.sub("", part)) for part in parts)
     return [path for words in arguments for path in FILE_ARGUMENT.findall(words)]
 
@@ -11961,6 +11961,7 @@ class Runtime:
         return as_dict(parse_object(read_file(str(self.folder / "build.json"))))
 
     def is_newer(self) -> bool:
+        """An older download never replaces it, since hooks may have stored a newer format."""
         version = self.installed().get("version", "0")
         return self.version_key(version) > self.version_key(__version__) and self.launcher.exists()
 

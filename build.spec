@@ -79,8 +79,9 @@ CORE_BINARIES = re.compile(
     r"(?i)(?:libpython|python3|Python$|libz\.|zlib|vcruntime"
     r"|(?:_struct|_json|_blake2|fcntl)\.)"
 )
-# All that the interpreter imports from a file as it starts; the rest is frozen into it.
-STARTUP_MODULES = re.compile(r"encodings/(?:__init__|aliases|utf_8|ascii|latin_1)\.pyc")
+# All that the interpreter imports from a file as it starts, and the codec of pages, for which a
+# command would otherwise open the library's zip. The rest is frozen into the interpreter.
+STARTUP_MODULES = re.compile(r"encodings/(?:__init__|aliases|utf_8|utf_8_sig|ascii|latin_1)\.pyc")
 # These stay out of the zip, from which Python reads and unmarshals each module twice.
 EVERY_COMMANDS_MODULES = set(
     "__future__ _weakrefset argparse collections contextlib contextvars copyreg datetime"

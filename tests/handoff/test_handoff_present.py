@@ -146,7 +146,7 @@ def test_words_that_a_command_only_searches_for_are_not_taken_for_what_it_did(cl
     claude.shell("cat a.toml 2>/dev/null || cat b.toml")
     handoff = handed_on(claude)
     assert "outside this checkout" not in handoff and "its last `git" not in handoff
-    assert "latest first: files.txt, a.sh\n" in handoff
+    assert "latest first: a.toml, files.txt, a.sh\n" in handoff
 
 
 # Subagents
