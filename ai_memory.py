@@ -9660,7 +9660,7 @@ class Account:
         laid_down = Passage("## The user laid down (in their words; later turns may override it)")
         self.rules = [laid_down, *self.rule_lines(self.turns, laid_down)]
         self.history = [
-            Passage("## Earlier, oldest first (not every turn; later ones override it)")
+            Passage("## Earlier, oldest first (history, in part: later turns override it)")
         ]
         self.repository = self.repository_part(live)
 

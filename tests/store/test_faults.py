@@ -14,7 +14,7 @@ from contextlib import closing
 
 import pytest
 
-from ai_memory import Store, Wiki
+from ai_memory import Store, Wiki, exclusively
 from tests.support.harness import WINDOWS, assert_fits_a_hook, snapshot, without_notice
 from tests.support.remembering import memories, page_of, remember, say, texts, write_memories
 from tests.support.serving import Server
@@ -216,7 +216,8 @@ def test_an_index_that_is_deleted_or_overwritten_under_a_server_is_made_again(us
 def test_a_server_never_answers_from_a_half_built_index(used):
     with Server(used) as server:
         assert "notes.md" in str(server.api("search", q="pennies"))
-        with Wiki(Store(str(used.data))).index() as index:
+        store = Store(str(used.data))
+        with exclusively(store, "indexing"), Wiki(store).index() as index:
             index.clear()  # as `reindex` does first
         assert "notes.md" in str(server.api("search", q="pennies"))
 
