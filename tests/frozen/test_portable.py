@@ -185,7 +185,7 @@ def test_linux_and_windows_share_one_exfat_stick(image, drive_letter, tmp_path):
 
         shutil.copy(windows_program(), stick)
         drive_letter.symlink_to(stick)
-        assert rf"\\?\S:\{DATA}" in under_wine(home, "init")
+        assert rf"Data directory: S:\{DATA}" in under_wine(home, "init")
         hook = ("hook", "--agent", "codex", "--event")
         session = {"session_id": "on-windows", "cwd": r"S:\Code\Shop"}
         assert TASK in under_wine(home, *hook, "session-start", **session)
