@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-import jsonschema
 import pytest
 import yaml
 
@@ -74,6 +73,8 @@ def test_each_address_leads_to_a_file_of_this_release(files):
 def test_the_scoop_manifest_fits_scoops_schema(files):
     manifest = json.loads(files["ai-memory.json"])
     schema = json.loads((ROOT / "tests" / "data" / "schemas" / "scoop.json").read_bytes())
+    import jsonschema  # which Wine can't load
+
     jsonschema.validate(manifest, schema)
     url, checksum = source(PC)
     assert manifest["architecture"] == {"64bit": {"url": url, "hash": checksum}}

@@ -128,7 +128,7 @@ def hand_over_through_installed_hooks(world, *flags, env=NO_VARIABLE, cwd=None):
 def test_default_directory_under_a_japanese_user_name(tmp_path):
     world = World(tmp_path.resolve() / "山田　太郎 (工具)")
     data = world.home / "AppData" / "Local" / "ai-memory"
-    assert f"Data directory: {PREFIX}{data}" in world.run("init", env=NO_VARIABLE).stdout
+    assert f"Data directory: {data}" in world.run("init", env=NO_VARIABLE).stdout
     assert TASK in hand_over_through_installed_hooks(world)
     program, *arguments = installed_hook(world, "Stop")
     assert program == str(data / "runtime" / "windows-x86_64" / "ai-memory.exe")

@@ -181,7 +181,7 @@ def long_history(world):
 
 def digest(world, **options):
     """The batch that waits, or ""."""
-    return world.run("reflect", "--print", **options).stdout
+    return world.run("reflect", "--print", **options).stdout.replace("\r\n", "\n")
 
 
 def reflected(world, *lessons, **more):

@@ -19,6 +19,10 @@ NEXT = "Agreed, leave them where they are"
 LONG_REQUEST = "Tidy the importer.\n" + "".join(f"Point {n} matters too.\n" for n in range(900))
 
 
+def printed_by(world, *words):
+    return world.run(*words).stdout.replace("\r\n", "\n")
+
+
 def day(ago):
     return str(date.today() - timedelta(ago))
 
@@ -48,16 +52,16 @@ def test_the_top_hit_has_the_request_the_verdict_what_came_next_the_commit_and_t
     [hit] = tool(shop, "query", query=QUESTION)["hits"]
     assert re.fullmatch("[0-9a-f]{8}:2", turn) and (hit["id"], hit["date"]) == (turn, day(20))
     assert_in_order(hit["answer"], turn, day(20), ASKED, VERDICT, NEXT, "1a2b3c4 Pin the store")
-    assert hit["answer"] in shop.run("search", QUESTION).stdout
+    assert hit["answer"] in printed_by(shop, "search", QUESTION)
 
 
 def test_a_turn_or_a_range_is_read_whole_by_its_id(shop, turn):
-    one = shop.run("read-page", turn).stdout
+    one = printed_by(shop, "read-page", turn)
     assert_in_order(one, day(20), ASKED, SURVEY, VERDICT)
     assert NEXT not in one and "importer" not in one and len(one) < len(SURVEY) + 400
     two = tool(shop, "read_page", path=f"{turn}-3")["body"]
     assert_in_order(two, one.strip(), NEXT, "store.py", "1a2b3c4")
-    assert shop.run("read-page", f"{turn}-99").stdout.strip() == two
+    assert printed_by(shop, "read-page", f"{turn}-99").strip() == two
 
 
 def test_a_long_request_is_stored_whole(shop, turn):
@@ -82,7 +86,7 @@ def test_other_wordings_find_what_the_question_does_not(shop):
     [hit] = tool(shop, "query", query=question, also=wordings)["hits"]
     assert "Switched from urllib." in hit["answer"]
     flags = [word for wording in wordings for word in ("--also", wording)]
-    assert hit["answer"] in shop.run("search", question, *flags).stdout
+    assert hit["answer"] in printed_by(shop, "search", question, *flags)
 
 
 def test_a_long_question_leaves_room_for_its_other_wordings(shop):
@@ -100,7 +104,7 @@ def test_a_search_prints_at_most_5000_characters_and_the_same_over_mcp(world, se
     for days in range(1, 13):
         worked(world, (text, text), (text, text), days=days)
     world.run("import", "sessions")
-    printed = world.run("search", "refund").stdout
+    printed = printed_by(world, "search", "refund")
     call = rpc("tools/call", name="memory_query", arguments={"query": "refund"})
     reply = json.loads(world.run("mcp", stdin=json.dumps(call).encode()).stdout)
     sent = reply["result"]["content"][0]["text"]
