@@ -18275,7 +18275,8 @@ class Wiki:
         try:
             self.changing(projects, change, self.READERS_PATIENCE)
         except Busy:
-            print("ai-memory: the newest work is still being indexed", file=sys.stderr)
+            if not self.is_on_timer:  # a server's terminal is not where its reader is
+                print("ai-memory: the newest work is still being indexed", file=sys.stderr)
         except OSError as error:
             is_read_only = isinstance(error, PermissionError) or error.errno == errno.EROFS
             if not is_read_only or not os.path.exists(self.store.path("local", "index.sqlite")):
