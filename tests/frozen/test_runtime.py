@@ -59,7 +59,8 @@ def hooks_during(world, job):
                 session.shell(commands[-1])
             except (FileNotFoundError, AssertionError) as error:
                 # Windows can only rename a running launcher away, and then put the new one there.
-                is_between = isinstance(error, FileNotFoundError) or "PKG archive" in str(error)
+                is_unread = "PKG archive" in str(error) or "open archive file" in str(error)
+                is_between = isinstance(error, FileNotFoundError) or is_unread
                 assert WINDOWS and is_between, error
                 commands.pop()
         running.result()
