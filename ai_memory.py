@@ -9017,8 +9017,10 @@ class Recap(Quotation):
         r"|\n(?:If you need specific details from before|Please continue the conversation).*"
     )
 
+    for_ending = 0.6
+
     def shortened(self, length: int) -> str:
-        return excerpt(self.AROUND.sub("", self.text).rstrip(), length, for_ending=0.6)
+        return excerpt(self.AROUND.sub("", self.text).rstrip(), length, self.for_ending)
 
 
 class Listing(Passage):
@@ -9346,8 +9348,9 @@ class CurrentTask:
                 self.add(Passage(label, call_words(event), self.work), self.decisive)
             elif self.says_something(event):
                 self.add_step(event)
-        read = files_read(events[events.index(last) :]) if last in events else []
-        if read and turn is self.turns[-1]:  # or a remark such as "Let me check" would seem undone
+        if turn is not self.turns[-1] or last not in events:
+            return
+        if read := files_read(events[events.index(last) :]):  # or "Let me check" would seem undone
             self.add(Listing("- Read since that remark: ", read[::-1], self.work), self.routine)
 
     def add_last_message(self, turn: Turn, reply: Event) -> None:
@@ -11180,7 +11183,7 @@ class Recall:
         budget = self.delivery.budget or Budget(self.delivery.chosen_budget() or DEFAULT_BUDGET)
         rules, pinned = self.standing_lines(budget)
         self.session.wants_maintain |= any(index.is_behind() for index in self.recall_indexes)
-        self.note_told(m for m in self.best() if m["id"] in (*rules, *pinned))
+        self.note_told((*rules, *pinned))
         if untold := len(self.rules_left_out(rules)):
             self.session.notify(
                 f"{counted(untold, 'rule')} did not fit and went untold; `forget` some"
@@ -11204,11 +11207,11 @@ class Recall:
         """Others are told again when a prompt is about them, which counts as their use."""
         listed = [m for m in self.best() if not (m["stands"] or m.get("waits_for_subject"))]
         facts = self.fitting(listed, budget, self.FACT_EXCERPT)
-        self.note_told(m for m in listed if m["id"] in facts and m.get("is_for_start"))
+        self.note_told(m["id"] for m in listed if m["id"] in facts and m.get("is_for_start"))
         return facts
 
-    def note_told(self, memories: Iterable[Json]) -> None:
-        self.told += [memory["id"] for memory in memories if memory["id"] not in self.told]
+    def note_told(self, ids: Iterable[str]) -> None:
+        self.told += [key for key in ids if key not in self.told]
 
     def rules_left_out(self, told: dict[str, str]) -> set[str]:
         """Pages that were written by hand, or that came from two machines, can pass the limit."""
@@ -11220,11 +11223,13 @@ class Recall:
         both_ends = prompt if len(prompt) < 1200 else f"{prompt[:800]} {prompt[-400:]}"
         topics = topics_of(both_ends, self.recall_indexes[0].everyday)
         weight = sum(topics.values())
+        matches = [match for index in self.recall_indexes for match in index.matches(topics)]
+        has_cues = any(memory.get("cues") for _, memory in matches)
+        said = self.said_in(prompt[:16_000]) if has_cues else ""
         scored = [
             (score * memory["rank"] ** 0.1, memory)
-            for recall_index in self.recall_indexes
-            for shared, memory in recall_index.matches(topics)
-            if (score := self.fit(memory, prompt[:16_000], shared, weight)) >= self.RELEVANT
+            for shared, memory in matches
+            if (score := self.fit(memory, said, shared, weight)) >= self.RELEVANT
         ]
         scored.sort(key=lambda entry: -entry[0])
         return [memory for score, memory in scored if score > 0.6 * scored[0][0]]
@@ -11292,10 +11297,9 @@ class Recall:
         text = read_file(page).decode("utf-8", "replace").strip("\ufeff \r\n")
         return scrub(text.partition("\n---")[2] if text.startswith("---") else text, 16000).strip()
 
-    def fit(self, memory: Json, prompt: str, shared: float, weight: float) -> float:
+    def fit(self, memory: Json, said: str, shared: float, weight: float) -> float:
         """A model's cues know what matters about a memory, where shared words only guess."""
         if cues := memory.get("cues"):
-            said = self.said_in(prompt)
             return self.CUED if any(has_cue(said, cue) for cue in cues) else 0
         return self.relevance(shared, weight, memory["weight"])
 
@@ -16707,16 +16711,13 @@ class SessionHistory:
         naming = [own for own in earlier if posixpath.basename(path) in own[1]["text"]]
         for turn, command in (earlier if is_timed else naming or earlier)[-1:]:
             is_later = is_timed and turn.stop and at > turn.stop["at"] + CLOCKS_DIFFER
-            if not self.is_known(path, turn) and (not is_later or command.get("background")):
+            if not is_later or command.get("background"):
                 self.add_change(
                     turn, path, is_sure=bool(naming) and naming[-1][0] is earlier[-1][0]
                 )
 
-    def is_known(self, path: str, since: Turn) -> bool:
-        return any(change[2] == path and change[1] >= since.number for change in self.changes)
-
     def add_change(self, turn: Turn, path: str, is_sure: bool) -> None:
-        if not self.is_known(path, turn):
+        if not any(change[2] == path and change[1] >= turn.number for change in self.changes):
             said = self.said_of_file(without_file_links(turn.answer), path)
             self.changes.append([self.id, turn.number, path, said, "", is_sure])
             self.uncommitted.append(self.changes[-1])
@@ -17021,16 +17022,14 @@ class Search:
         self.passage_count = sum(row["passages"] for row in inside)
         marks = " OR ".join(project_term(row["project"]) for row in inside)
         self.within = "" if len(inside) == len(sizes) else f" AND ({marks})"
-        self.find_terms(self.telling_terms(query) if inside else [])
-        wordings = (line.strip(" \"'") for line in query.split("\n"))
-        terms = {own.lower(): sorted(query_terms(own), key=len)[::-1] for own in wordings}
-        self.phrases = {phrase: own for phrase, own in terms.items() if len(own) > 1}
+        lines = (line.strip(" \"'") for line in query.split("\n"))
+        wordings = {line: sorted(query_terms(line), key=len)[::-1] for line in lines}
+        self.find_terms(self.longest_terms(wordings.values()) if inside else [])
+        self.phrases = {line.lower(): own for line, own in wordings.items() if len(own) > 1}
 
-    @staticmethod
-    def telling_terms(query: str) -> list[str]:
-        """The longest of each wording, so that a long one crowds out no other."""
-        wanted = set(query_terms(query))
-        wordings = (sorted(query_terms(line), key=len)[::-1] for line in query.split("\n"))
+    def longest_terms(self, wordings: Iterable[list[str]]) -> list[str]:
+        """Of each wording in turn, so that a long one crowds out no other."""
+        wanted = set(query_terms(self.query))
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*wordings))
         return [term for term in dict.fromkeys(in_turn) if term in wanted][:MOST_QUERY_TERMS]
 
@@ -17390,15 +17389,16 @@ class Answers:
         return max(later or [(at, key) for key, at in times.items() if key in second], default=None)
 
     def of_hit(self, hit: Hit, room: int) -> str:
-        last_task = "SELECT max(task) FROM turns WHERE session = ?"  # which the summary is of
+        if hit.turn and hit.id != hit.path and (text := self.of_turn(hit.session, hit.turn, room)):
+            return text
         query = "SELECT id FROM pages WHERE project = ? AND path = ?"
         passages = self.index.unpacked(self.index.value(query, hit.project, hit.path), "passages")
         is_title = "".join(passages[hit.passage : hit.passage + 1]).startswith(f"{TURN_HEADING}0")
-        is_in_summary = hit.session and not hit.turn and (is_title or hit.passage <= 1)
-        turn = self.index.value(last_task, hit.session) if is_in_summary else hit.turn
-        is_recorded = is_in_summary or hit.id != hit.path
-        if turn and is_recorded and (text := self.of_turn(hit.session, turn, room)):
-            return text
+        if hit.session and not hit.turn and (is_title or hit.passage <= 1):
+            last_task = "SELECT max(task) FROM turns WHERE session = ?"  # which the summary is of
+            turn = self.index.value(last_task, hit.session)
+            if turn and (text := self.of_turn(hit.session, turn, room)):
+                return text
         near = TURN_LINE.sub("", "".join(passages[max(1, hit.passage - 8) : hit.passage + 8]))
         text = self.worded([*self.sentences_in("", near, 1, self.CLOSING)], room)
         return f"{hit.path}, {readable(hit.date)[:10]}: {hit.title}\n{text}"

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from tests.support.transcript_builders import Claude, Codex
 
@@ -74,6 +74,10 @@ def say(world, *prompts, **options):
         session.reply("Done.")
     session.end()
     return session
+
+
+def day(ago):
+    return str(date.today() - timedelta(ago))
 
 
 def worked(world, *turns, branch="main", **ago):

@@ -2,12 +2,12 @@
 
 import json
 import re
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.support.harness import WINDOWS, World, assert_in_order
-from tests.support.remembering import imported, refusal, results, tool, worked
+from tests.support.remembering import day, imported, refusal, results, tool, worked
 from tests.support.serving import rpc
 from tests.support.transcript_builders import Claude
 
@@ -21,10 +21,6 @@ LONG_REQUEST = "Tidy the importer.\n" + "".join(f"Point {n} matters too.\n" for 
 
 def printed_by(world, *words):
     return world.run(*words).stdout.replace("\r\n", "\n")
-
-
-def day(ago):
-    return str(date.today() - timedelta(ago))
 
 
 @pytest.fixture(scope="module")

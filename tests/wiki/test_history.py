@@ -3,20 +3,16 @@
 import os
 import shutil
 import subprocess
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.support.harness import World, assert_in_order
-from tests.support.remembering import tool, worked
+from tests.support.remembering import day, tool, worked
 from tests.support.transcript_builders import Codex
 
 ERROR = "TypeError: unsupported operand types for the discount and the subtotal"
 ROUNDING = ("Round prices half up", "Added round_half_up, which every price now goes through.")
-
-
-def day(ago):
-    return (date.today() - timedelta(ago)).isoformat()
 
 
 @pytest.fixture(scope="module")
