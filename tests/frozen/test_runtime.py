@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -109,16 +108,15 @@ def unpacked_copies(world):
 
 
 def kill_a_hook(world):
-    """Kill the launcher once it has unpacked, as an agent does at its timeout."""
-    earlier = unpacked_copies(world)
+    """Kill the launcher once it has unpacked, as an agent does at its timeout.
+
+    Not before its child reads: Wine never ends a child whose parent died in starting it.
+    """
+    more_than_a_pipe_holds = b" " * 200_000
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([BINARY, "hook"], env=world.env, start_new_session=True, **pipes) as hook:
-        while not any(
-            (world.temp / name / "base_library.zip").exists()
-            for name in unpacked_copies(world) - earlier
-        ):
-            assert hook.poll() is None
-            time.sleep(0.002)
+        hook.stdin.write(more_than_a_pipe_holds)
+        hook.stdin.flush()
         hook.kill() if WINDOWS else os.killpg(hook.pid, signal.SIGKILL)
         hook.communicate()
 
