@@ -7,6 +7,7 @@ TOOLS := .cache/tools
 WINE := .cache/windows
 WINE_PYTHON := ci/wine.sh python
 FREEZE := -m PyInstaller --noconfirm --clean --log-level WARN
+SOURCES := ai_memory.py build.spec ci/freeze/loader.py
 
 .PHONY: build demo test test-frozen test-clients lint bench score search-score recall-score torture fuzz clean
 .PHONY: manual rule-score build-windows test-windows test-system bench-windows lint-ci dist
@@ -18,7 +19,7 @@ $(READY): ci/requirements.txt ci/requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r ci/requirements-dev.txt
 	touch $@
 
-dist/ai-memory: ai_memory.py build.spec $(READY)
+dist/ai-memory: $(SOURCES) $(READY)
 	$(BIN)/python $(FREEZE) --workpath build/native build.spec
 
 demo: build
@@ -79,7 +80,7 @@ $(WINE)/ready: ci/install-windows-python.sh $(READY)
 
 build-windows: dist/ai-memory.exe
 
-dist/ai-memory.exe: ai_memory.py build.spec $(WINE)/ready
+dist/ai-memory.exe: $(SOURCES) $(WINE)/ready
 	$(WINE_PYTHON) $(FREEZE) --workpath build/windows build.spec </dev/null
 
 # pytest itself runs under Wine, so this is the suite that a real Windows machine runs.

@@ -230,36 +230,22 @@ class Regex:
         return getattr(pattern, name)
 
     def compile(self) -> Pattern[str]:
-        arguments = self.compiled_pattern(self.source)
-        if not arguments:
-            unpack_libraries()
-            import re
+        if FROZEN:
+            import _sre
 
-            return re.compile(self.source)
-        import _sre
-        import marshal
+            from _ai_memory_loader import compiled_pattern
 
-        pattern: Pattern[str] = _sre.compile(self.source, *marshal.loads(arguments))
-        return pattern
+            # There are none if the build found Python's private interface changed.
+            if arguments := compiled_pattern(digest(self.source)):
+                pattern: Pattern[str] = _sre.compile(self.source, *arguments)
+                return pattern
+        unpack_libraries()
+        import re
 
-    @staticmethod
-    def compiled_pattern(source: str) -> bytes:
-        """Empty when run from source, or if the build found Python's private interface changed."""
-        if not FROZEN:
-            return b""
-        from _ai_memory_build import PATTERN_PLACES
-
-        start, size = PATTERN_PLACES.get(digest(source), (0, 0))
-        try:
-            with open(os.path.join(BUNDLE, PATTERNS), "rb", buffering=0) as file:
-                file.seek(start)
-                return file.read(size)
-        except FileNotFoundError:  # a cleaner has emptied the temporary folder under a server
-            return b""
+        return re.compile(self.source)
 
 
 TIMESTAMP = Regex(r"(\d{4})-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)(?:\.(\d{1,3}))?")
-PATTERNS = "ai-memory.patterns"  # of which a hook reads only the few that it needs
 FROZEN = hasattr(sys, "frozen")
 WINDOWS = sys.platform == "win32"
 
@@ -520,24 +506,10 @@ def is_single_file() -> bool:
 
 def unpack_libraries() -> None:
     """A frozen program starts with only what a hook needs. Call this before importing more."""
-    library = os.path.join(BUNDLE, "library.zip")
-    if not FROZEN or library in sys.path:
-        return
-    if is_single_file():
-        import zlib
+    if FROZEN:
+        from _ai_memory_loader import open_library
 
-        from _ai_memory_libraries import FILES
-
-        for name, packed in FILES.items():
-            path = os.path.join(BUNDLE, *name.split("/"))
-            with open(open_private(path, os.O_WRONLY), "wb") as file:
-                file.write(zlib.decompress(packed))
-        sys.path_importer_cache.clear()  # the finders have listed the folder already
-    sys.path += [os.path.join(BUNDLE, "modules"), library]
-    sys.modules["encodings"].__path__.append(os.path.join(library, "encodings"))
-    # Libraries try these, and the search would read the zip's whole index only to find none.
-    absent = ["typing_extensions"] if WINDOWS else ["typing_extensions", "_winapi", "nt"]
-    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+        open_library(is_packed=is_single_file())
 
 
 def mark_bundle_in_use() -> None:
@@ -16244,7 +16216,7 @@ def provider_status(store: Store, kind: type[Provider]) -> ProviderStatus:
 
 # --- The index: SQLite FTS5 over the pages' passages. Deleting it loses nothing -------------------
 
-INDEX_VERSION = 7
+INDEX_VERSION = 8
 INDEX_DAMAGE = (sqlite3.DatabaseError, msgspec.DecodeError)
 PAGES_PER_COMMIT = 200
 PASSAGE_BITS = 13  # a passage's id is its page's id, then its number on the page
@@ -16256,7 +16228,8 @@ INDEX_SCHEMA = """
 CREATE TABLE pages (
     id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, file TEXT, path TEXT, key TEXT, stamp TEXT,
     title TEXT, date TEXT, about TEXT, pinned INT, expires_at TEXT, session TEXT, revision TEXT,
-    problem TEXT, superseded INT, memory BLOB, is_redacted INT, UNIQUE (project, file));
+    problem TEXT, superseded INT, memory BLOB, is_redacted INT, passages INT,
+    UNIQUE (project, file));
 CREATE INDEX pages_by_key ON pages (key);
 CREATE INDEX pages_by_day ON pages (project, about);
 CREATE TABLE sizes (project TEXT PRIMARY KEY, pages INT, passages INT) WITHOUT ROWID;
@@ -16274,6 +16247,7 @@ CREATE TABLE sessions (
     session TEXT PRIMARY KEY, project TEXT, name TEXT, agent TEXT, began INT, worked INT, ended INT,
     status TEXT, title TEXT, source TEXT, revision TEXT, page_is TEXT);
 CREATE INDEX sessions_by_name ON sessions (name);
+CREATE INDEX sessions_by_time ON sessions (project, worked);
 CREATE INDEX sessions_due ON sessions (project) WHERE page_is != '';
 CREATE TABLE cards (session TEXT PRIMARY KEY, card TEXT);
 CREATE TABLE turns (
@@ -16450,10 +16424,10 @@ class Index:
         memory = memory_of(page)
         is_retired = bool(memory and (memory.superseded_by or memory.withheld))
         kept = (problem, is_retired, memory and msgspec.msgpack.encode(memory), is_redacted)
-        row = (*place, *about, *session_shown_by(page), *kept)
+        row = (*place, *about, *session_shown_by(page), *kept, len(passages))
         insert = f"INSERT OR REPLACE INTO pages VALUES (?{', ?' * (len(row) - 1)})"
         number = self.db.execute(insert, row).lastrowid or 0
-        # Scoring reads the terms, and a table that keeps no content needs them to forget a passage.
+        # A table that keeps no content needs a passage's terms to forget it.
         packed = (zlib.compress(utf8("\0".join(texts)), 1) for texts in (terms, passages))
         self.rows("INSERT OR REPLACE INTO texts VALUES (?, ?, ?)", number, *packed)
         self.change_passages(page.project, number, old, terms)
@@ -16987,6 +16961,17 @@ class Hit(msgspec.Struct):
     answer: str = ""  # for the best ones, as text
 
 
+class Find(msgspec.Struct):
+    """A passage that may become a Hit, which is slow to word."""
+
+    score: float
+    page: sqlite3.Row
+    passage: int
+    turn: int
+    text: str  # with the next passage's
+    phrase: str  # the wording that begins in it, if one does
+
+
 def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[int, set[int]]:
     """The newest by their ids, each with those of its turns that pass. A note has only a date."""
     condition, values = filters.condition()
@@ -17014,7 +16999,7 @@ class Search:
         self.projects = projects
         self.query = query  # with a line for each wording
         self.turns_met: dict[tuple[str, int], float] = {}  # each with its best passage's score
-        self.terms_of = functools.cache(lambda page: index.unpacked(page, "terms"))
+        self.passages_with = functools.cache(self.find_passages)
         self.passing = None if filters == Filters() else pages_passing(index, projects, filters)
         sizes = index.rows("SELECT * FROM sizes WHERE pages")
         inside = [row for row in sizes if row["project"] in projects]
@@ -17052,7 +17037,27 @@ class Search:
                 self.found[f" {opening}"] = forms
             if passages and (word.isascii() or f" {opening}" not in self.found):
                 self.found[f" {term} "] = passages
-        self.rarity = {term: self.rarities(passages) for term, passages in self.found.items()}
+        self.by_page = {term: self.on_pages(passages) for term, passages in self.found.items()}
+        self.rarity = {term: self.rarities(term) for term in self.found}
+
+    @staticmethod
+    def on_pages(passages: list[int]) -> dict[int, set[int]]:
+        numbers = collections.defaultdict(set)
+        for passage in passages:
+            numbers[passage >> PASSAGE_BITS].add(passage % (1 << PASSAGE_BITS))
+        return numbers
+
+    def find_passages(self, page: int) -> dict[str, set[int]]:
+        """For each term, the numbers of a page's passages that have it."""
+        having = {term: pages.get(page, set()) for term, pages in self.by_page.items()}
+        is_cut_off = (
+            len(passages) == self.share and passages[-1] >> PASSAGE_BITS >= page
+            for passages in self.found.values()
+        )
+        if common := [*itertools.compress(self.found, is_cut_off)]:  # their postings end too soon
+            listed = [*enumerate(self.index.unpacked(page, "terms"))]
+            having |= {term: {n for n, terms in listed if term in terms} for term in common}
+        return having
 
     def find_clipped(self, stem: str) -> None:
         """The index cuts words by English rules, which leave less of "Haus" than German's do."""
@@ -17069,9 +17074,10 @@ class Search:
             row[0] for row in self.index.rows(query, f"({expression}){self.within}", self.share)
         ]
 
-    def rarities(self, passages: list[int]) -> list[float]:
+    def rarities(self, term: str) -> list[float]:
         """BM25's inverse frequency among passages and among pages, estimated for a common term."""
-        pages = len({passage >> PASSAGE_BITS for passage in passages})
+        passages = self.found[term]
+        pages = len(self.by_page[term])
         scale = 1.0
         if len(passages) == self.share:
             newer = f"SELECT count(*) FROM pages WHERE id >= ? AND +{IN_PROJECTS}"
@@ -17121,18 +17127,17 @@ class Search:
             rows |= {row["id"]: row for row in dated}
         return [*rows.values()]
 
-    def score(self, page: int) -> tuple[float, list[float]]:
+    def score(self, page: int, size: int) -> tuple[float, list[float]]:
         """A page's score, and each passage's. Passage 0 is its title, path and tags."""
-        passages = self.terms_of(page)
-        own = [0.0] * len(passages)
-        near = [0.0] * (len(passages) + 1)
-        length = 1 - BM25_B + BM25_B * len(passages) * self.page_count / self.passage_count
+        own = [0.0] * size
+        near = [0.0] * (size + 1)
+        length = 1 - BM25_B + BM25_B * size * self.page_count / self.passage_count
         whole = 0.0
-        for term, (in_passages, in_pages) in self.rarity.items():
-            having = {number for number, terms in enumerate(passages) if term in terms}
+        for term, having in self.passages_with(page).items():
+            in_passages, in_pages = self.rarity[term]
             for number in having:
                 own[number] += in_passages
-            for number in self.neighbours_of(having, len(passages)):
+            for number in self.neighbours_of(having, size):
                 near[number] += in_passages
             # BM25, in which a term's frequency is the number of passages that have it.
             frequency = len(having) * (BM25_K1 + 1) / (len(having) + BM25_K1 * length)
@@ -17146,14 +17151,14 @@ class Search:
         dates = [*dates_in(self.query)]
         scored = []
         for row in filter(is_visible, self.candidates(limit + 30, dates)):
-            score, passages = self.score(row["id"])
+            score, passages = self.score(row["id"], row["passages"])
             fit = max((closeness(date, row["about"]) for date in dates), default=0)
             if self.passes(row) and (score or fit or not self.terms):
                 scored.append((score + DATE_BONUS * fit * (score + 10), passages, row))
         scored.sort(key=lambda entry: (entry[0], entry[2]["date"]), reverse=True)
-        found = (hit for entry in scored[: limit + 1] for hit in self.read(*entry))
-        read = sorted(found, key=lambda entry: -entry[0])
-        return [msgspec.structs.replace(hit, rank=n) for n, (_, hit) in enumerate(read[:limit], 1)]
+        found = (find for entry in scored[: limit + 1] for find in self.read(*entry))
+        best = sorted(found, key=lambda find: -find.score)[:limit]
+        return [self.hit_of(find, rank) for rank, find in enumerate(best, 1)]
 
     def words(self) -> list[str]:
         """The terms that were found, as `matches_in` takes them."""
@@ -17161,16 +17166,12 @@ class Search:
 
     def turn_scores(self, page: int, passages: dict[int, list[int]]) -> dict[int, float]:
         """BM25 among a session's turns, each given with its passages: a long one has most words."""
-        terms = self.terms_of(page)
         usual = sum(map(len, passages.values())) / len(passages)
         scores = dict.fromkeys(passages, 0.0)
         for turn, own in passages.items():
             length = 1 - BM25_B + BM25_B * len(own) / usual
-            text = "".join(terms[own[0] : own[-1] + 1])
-            for term, (rarity, _) in self.rarity.items():
-                count = (
-                    text.count(term) if term.endswith(" ") else sum(term in terms[n] for n in own)
-                )
+            for term, having in self.passages_with(page).items():
+                rarity, count = self.rarity[term][0], len(having.intersection(own))
                 scores[turn] += rarity * count * (BM25_K1 + 1) / (count + BM25_K1 * length)
         return scores
 
@@ -17193,42 +17194,53 @@ class Search:
         shares = {n: fits[n] / fits[best] for n in (best, *others[: 1 if is_open else 0])}
         return {n: share for n, share in shares.items() if share >= RIVAL_SHARE}
 
-    def read(
-        self, score: float, scores: list[float], row: sqlite3.Row
-    ) -> Iterator[tuple[float, Hit]]:
-        """A page's hits with their snippets. It gains if it holds the query word for word."""
+    def read(self, score: float, scores: list[float], row: sqlite3.Row) -> Iterator[Find]:
+        """A page's best passages. It gains if it holds the query word for word."""
         passages = self.index.unpacked(row["id"], "passages")[1:]
         turns = self.turns_of_passages(passages)
-        phrase, exact = self.exact_passages(self.terms_of(row["id"]), passages)
+        phrase, exact = self.exact_passages(row["id"], passages)
         for number in exact:
             scores[number] *= 1 + PHRASE_BONUS
         score *= 1 + PHRASE_BONUS if exact else 1
         for best, share in self.best_passages(row, scores, turns).items():
-            text = TURN_LINE.sub("", "".join(passages[best - 1 : best + 1]))
-            text = text.removeprefix(f"# {row['title']}\n").strip() or text
-            first = next((start for start, _ in matches_in(text, self.words() or self.terms)), 0)
-            start = lower_ascii(text).find(phrase) if best in exact else first
-            snippet = snippet_at(text, start, row["is_redacted"])
-            hit = Hit(row["project"], row["path"], row["title"], snippet, row["date"], 0)
-            hit.session, hit.passage, hit.id = row["session"], best, row["path"]
-            yield score * share, self.at_turn(hit, turns[min(best, len(turns) - 1)])
+            text = "".join(passages[best - 1 : best + 1])
+            turn = turns[min(best, len(turns) - 1)]
+            yield Find(score * share, row, best, turn, text, phrase if best in exact else "")
 
-    def exact_passages(self, terms: list[str], passages: list[str]) -> tuple[str, list[int]]:
+    def exact_passages(self, page: int, passages: list[str]) -> tuple[str, list[int]]:
         """A wording that the page holds word for word, and the passages in which it begins."""
-        for phrase, wanted in self.phrases.items():
-            likely = (n for n, own in enumerate(terms) if n and wanted[0] in own)
-            near = {m for n in likely for m in (n - 1, n) if m}
-            having = (n for n in near if all(map("".join(terms[n : n + 2]).__contains__, wanted)))
-            if exact := [n for n in sorted(having) if self.has_phrase(passages, n, phrase)]:
+        having = self.passages_with(page)
+        for phrase, terms in self.phrases.items():
+            known = (having[f" {term} "] for term in terms if f" {term} " in having)
+            rarest = min(known, key=len, default=set().union(*having.values()))
+            near = {number for own in rarest for number in (own - 1, own) if number > 0}
+            if exact := [n for n in sorted(near) if self.has_phrase(passages, n, phrase)]:
                 return phrase, exact
         return "", []
 
-    def at_turn(self, hit: Hit, turn: int) -> Hit:
-        """With that turn's own date, and its task's title."""
+    @staticmethod
+    def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
+        """Whether it begins in that passage, which is counted from 1."""
+        start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
+        return 0 <= start < len("".join(passages[number - 1 : number]))
+
+    def hit_of(self, find: Find, rank: int) -> Hit:
+        """In a turn, it has that turn's own date, and its task's title."""
+        page = find.page
+        text = TURN_LINE.sub("", find.text)
+        text = text.removeprefix(f"# {page['title']}\n").strip() or text
+        if find.phrase:
+            start = lower_ascii(text).find(find.phrase)
+        else:
+            start = next((start for start, _ in matches_in(text, self.words() or self.terms)), 0)
+        snippet = snippet_at(text, start, page["is_redacted"])
+        hit = Hit(page["project"], page["path"], page["title"], snippet, page["date"], rank)
+        hit.session, hit.turn = page["session"], find.turn or None
+        hit.passage, hit.id = find.passage, page["path"]
         query = "SELECT at, title FROM turns WHERE session = ? AND turn = ?"
-        hit.turn = turn or None
-        for at, title in self.index.rows(query, hit.session, turn):
-            hit.id, hit.date, hit.title = f"{hit.session}:{turn}", iso_time(at), title or hit.title
+        for at, title in self.index.rows(query, hit.session, find.turn):
+            hit.id, hit.date = f"{hit.session}:{find.turn}", iso_time(at)
+            hit.title = title or hit.title
         return hit
 
     @staticmethod
@@ -17245,12 +17257,6 @@ class Search:
         """The title is beside all."""
         beside = range(count) if 0 in passages else (n + step for n in passages for step in (-1, 1))
         return set(beside) - passages
-
-    @staticmethod
-    def has_phrase(passages: list[str], number: int, phrase: str) -> bool:
-        """Whether it begins in that passage, which is counted from 1."""
-        start = lower_ascii("".join(passages[number - 1 : number + 1])).find(phrase)
-        return 0 <= start < len("".join(passages[number - 1 : number]))
 
 
 def matches_in(text: str, terms: Iterable[str]) -> Iterator[Span]:
@@ -17356,8 +17362,7 @@ class Answers:
         self.shown: set[tuple[str, int | None]] = set()  # turns, after their sessions
         self.quoted: set[str] = set()  # the sentences of earlier answers
         # Stemming every word would take as long as the search, and a term opens as its word does.
-        openings = (re.escape(term.strip()[:3]) for term in search.rarity)
-        self.likely_words = re.compile(rf"(?ai)(?<!\S)\S*?(?:{'|'.join(openings)}|[^ -~])\S*")
+        self.openings = {term.strip()[:3] for term in search.rarity}
 
     def add_to(self, hits: list[Hit]) -> None:
         """The best one's answer has another session's turn on its subject too, in order of time."""
@@ -17465,7 +17470,11 @@ class Answers:
                 yield Sentence(speaker, words.strip(), own, weight, self.found_in(words), not place)
 
     def found_in(self, sentence: str) -> float:
-        if not (likely := self.likely_words.findall(sentence)):
+        words = sentence.split()
+        likely = set() if sentence.isascii() else {word for word in words if not word.isascii()}
+        for opening in filter(sentence.lower().__contains__, self.openings):
+            likely.update(word for word in words if opening in word.lower())
+        if not likely:
             return 0
         terms = " ".join(("", *terms_in(" ".join(likely)), ""))
         return sum(rarity[0] for term, rarity in self.search.rarity.items() if term in terms)
@@ -17980,18 +17989,23 @@ def file_digest(path: str) -> str:
     return blake2b(read_file(path), digest_size=8).hexdigest()
 
 
+FeedDepth = typing.Literal["turns", "text", "upkeep"]
+
+
 class Feed:
     """Brings one project's sessions from the journal into the index.
 
     A read only indexes them, and marks those whose page is "due". Upkeep also learns from each of
     those, and writes its page. One that a sync or a person has changed is "in doubt" until then.
+    A read that needs only turns leaves the new text of a known page "unindexed".
     """
 
-    def __init__(self, index: Index, project: str, is_upkeep: bool = False) -> None:
+    def __init__(self, index: Index, project: str, depth: FeedDepth = "text") -> None:
         self.index = index
         self.store = index.store
         self.project = project
-        self.is_upkeep = is_upkeep
+        self.depth = depth
+        self.is_upkeep = depth == "upkeep"
         self.root = Path(self.store.path("pages", project))
         self.written = 0  # pages
         self.unsettled: dict[str, Card] = {}
@@ -18007,28 +18021,27 @@ class Feed:
 
     def is_behind(self) -> bool:
         """A session in mid-turn can gain work with no new line in the ledger."""
-        store = self.store
-        if self.index.progress(self.project, "fed") != journal_stamp(
-            store, self.project, LEDGER_LOG
-        ):
+        fed = self.index.progress(self.project, "fed")
+        if fed != journal_stamp(self.store, self.project, LEDGER_LOG) or self.unfinished_cards():
             return True
-        return any(
-            stamps != self.stamps_of(name)
-            for name, stamps in json.loads(self.index.progress(self.project, "unsettled")).items()
-        )
+        unsettled = json.loads(self.index.progress(self.project, "unsettled"))
+        return any(stamps != self.stamps_of(name) for name, stamps in unsettled.items())
 
-    def due_cards(self) -> list[Card]:
+    def unfinished_cards(self) -> list[Card]:
+        """Those that a feed of less depth has left work on."""
+        left = {"turns": "0", "text": "page_is = 'unindexed'", "upkeep": "1"}[self.depth]
         query = "SELECT card FROM sessions NATURAL JOIN cards WHERE project = ? AND page_is != ''"
-        return [json.loads(card) for (card,) in self.index.rows(query, self.project)]
+        return [json.loads(row[0]) for row in self.index.rows(f"{query} AND {left}", self.project)]
 
     def run(self, progress: Callable[..., None] | None = None) -> None:
         """It reads on from where it was in the ledger."""
         stamp = journal_stamp(self.store, self.project, LEDGER_LOG)
         saved = parse_object(self.index.progress(self.project, "ledger"))
-        saved_cards = dict(saved["cards"]) if saved and not self.is_upkeep else {}
+        unfinished = self.unfinished_cards()
+        saved_cards = dict(saved["cards"]) if saved and not (self.is_upkeep or unfinished) else {}
         stamps = as_dict(parse_object(self.index.progress(self.project, "unsettled")))
         ledger = Ledger(self.store, self.project, True, saved)
-        known = [*ledger.cards.values(), *(self.due_cards() if self.is_upkeep else ())]
+        known = [*ledger.cards.values(), *unfinished]
         known.sort(key=operator.itemgetter("worked", "revised"))  # a sync may bring an older one
         cards = {c["session"]: c for c in known if c["project"] == self.project}.values()
         for done, card in enumerate(sorted(cards, key=lambda card: card["began"]), 1):
@@ -18085,17 +18098,21 @@ class Feed:
         if worked > card["worked"]:
             return
         is_new = revision != revision_of(card)
-        is_outdated = page_is == "due" or (not known and self.lacks_turns(card))
-        is_due = self.is_due(card) or (is_outdated and bool(self.pages_of(card)))
-        if is_new or (is_due and self.is_upkeep):
+        is_outdated = page_is in ("due", "unindexed") or (not known and self.lacks_turns(card))
+        has_page = bool(self.pages_of(card))
+        is_due = self.is_due(card) or (is_outdated and has_page)
+        needs_showing = is_due and (self.is_upkeep or is_new or page_is == "unindexed")
+        is_put_off = needs_showing and has_page and self.depth == "turns"
+        if is_new or (needs_showing and not is_put_off):
             turns = split_turns(events := read_events(self.store, card))
             title = session_title(card, turns)
             if is_new:
                 SessionHistory(card, turns, self.request_taken_by(card)).save(self.index)
-            if is_due:
+            if needs_showing and not is_put_off:
                 openings = {event.get("redactor") for event in events if event["kind"] == "open"}
                 self.show(card, turns, is_redacted=openings == {REDACTOR})
-        self.list_session(card, title, "due" if is_due and not self.is_upkeep else "")
+        page_is = "due" if is_due and not self.is_upkeep else ""
+        self.list_session(card, title, "unindexed" if is_put_off else page_is)
 
     def request_taken_by(self, card: Card) -> str:
         query = (
@@ -18218,22 +18235,22 @@ class Wiki:
         self.stamps |= stamps
         return count
 
-    def feed(self, index: Index, project: str) -> int:
+    def feed(self, index: Index, project: str, depth: FeedDepth = "text") -> int:
         if not index.progress(project, "fed"):  # local/ may be lost, and with it what hooks read
             write_recall_index(index, project, anew=False)
         if index.update(project):
             index.note_progress(project, tended="")
-        if (feed := Feed(index, project)).is_behind():
+        if (feed := Feed(index, project, depth)).is_behind():
             feed.run()
         return 0
 
     def tend(self, index: Index, project: str, is_thorough: bool, rebuild: bool = False) -> int:
-        feed = Feed(index, project, is_upkeep=True)
+        feed = Feed(index, project, "upkeep")
         is_edited = index.update(project, is_thorough)
         is_stale = is_edited or index.progress(project, "tended") != self.upkeep_stamp(
             self.store, project
         )
-        if is_stale or feed.is_behind() or feed.due_cards():
+        if is_stale or feed.is_behind():
             feed.run(show_progress if rebuild else None)
             for taught in {project, *feed.lessons.other_projects} if feed.lessons else ():
                 index.update(taught)
@@ -18257,13 +18274,13 @@ class Wiki:
         stats = [os.stat(path) for path in paths if os.path.exists(path)]
         return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
 
-    def is_current(self, projects: list[str]) -> bool:
+    def is_current(self, projects: list[str], depth: FeedDepth) -> bool:
         """Found with no lock and no write. A server's timer sees to pages edited in place."""
         if self.is_on_timer:
             return all(self.stamp(project) == self.stamps.get(project) for project in projects)
 
         def question(index: Index) -> bool:
-            is_behind = any(Feed(index, project).is_behind() for project in projects)
+            is_behind = any(Feed(index, project, depth).is_behind() for project in projects)
             return not is_behind and not any(any(index.differences(p, False)) for p in projects)
 
         with contextlib.suppress(*INDEX_DAMAGE):
@@ -18283,10 +18300,13 @@ class Wiki:
                 raise
             print(f"ai-memory: the newest work may be missing: {cause_of(error)}", file=sys.stderr)
 
-    def ask(self, projects: list[str], question: Callable[[Index], Answer]) -> Answer:
+    def ask(
+        self, projects: list[str], question: Callable[[Index], Answer], depth: FeedDepth = "text"
+    ) -> Answer:
         """Index what is new, and put a question. It writes no page, and learns nothing."""
-        if not self.is_current(projects):
-            self.change_if_allowed(projects, self.feed)
+        depth = "text" if self.is_on_timer else depth  # its stamps stand for all questions
+        if not self.is_current(projects, depth):
+            self.change_if_allowed(projects, functools.partial(self.feed, depth=depth))
         for rebuild in (False, True):  # it may only be in the middle of being made
             try:
                 return self.answer(question)
@@ -18363,9 +18383,13 @@ class Wiki:
     def memories(self, projects: Iterable[str], dead_too: bool = False) -> list[Memory]:
         """With what sessions have just asked to have kept, unless upkeep is at that already."""
         members = [*projects]
-        if self.ask(members, lambda index: [p for p in members if Feed(index, p).due_cards()]):
+
+        def has_unfinished(index: Index) -> bool:
+            return any(Feed(index, project, "upkeep").unfinished_cards() for project in members)
+
+        if self.ask(members, has_unfinished, "turns"):
             self.change_if_allowed(members, lambda index, p: self.tend(index, p, is_thorough=False))
-        found = self.ask(members, lambda index: ranked_memories(index, members))
+        found = self.ask(members, lambda index: ranked_memories(index, members), "turns")
         return [memory for memory, _ in found if dead_too or memory.is_live()]
 
     def backlinks(self, scope: Scope, page: Page) -> list[Json]:
@@ -22521,21 +22545,23 @@ def status_words(condition: str) -> str:
     return condition.strip(" ()") or "ended"
 
 
-def session_entries(index: Index, members: dict[str, float]) -> list[SessionEntry]:
+def session_entries(index: Index, members: dict[str, float], limit: int) -> list[SessionEntry]:
     """Only a session that never ended needs its card, to see whether its agent is still there."""
-    began, worked = (
-        f"strftime('%Y-%m-%dT%H:%M:%SZ', {at} / 1000, 'unixepoch')" for at in ("began", "worked")
-    )
-    query = f"""
-        SELECT session, agent, {began}, {worked}, status, title,
+    query = """
+        SELECT session, agent, began, worked, status, title,
             iif(source = '', '', ifnull((SELECT session FROM sessions WHERE name = s.source), '')),
             ifnull((SELECT max(path) FROM pages WHERE project = ?1 AND session = s.session), ''),
             iif(ended, NULL, (SELECT card FROM cards WHERE session = s.session))
-        FROM sessions AS s WHERE project = ?1 AND began <= ?2 ORDER BY worked DESC"""
+        FROM sessions AS s WHERE project = ?1 AND began <= ?2 ORDER BY worked DESC LIMIT ?3"""
     entries = []
-    for *fields, card in (row for member in members.items() for row in index.rows(query, *member)):
-        entries.append(entry := SessionEntry(*fields))
-        entry.status = status_words(condition_of(json.loads(card)) if card else entry.status)
+    for member, until in members.items():
+        for name, agent, began, worked, status, *rest, card in index.rows(
+            query, member, until, limit
+        ):
+            status = status_words(condition_of(json.loads(card)) if card else status)
+            entries.append(
+                SessionEntry(name, agent, iso_time(began), iso_time(worked), status, *rest)
+            )
     return entries
 
 
@@ -23279,7 +23305,8 @@ class Operations:
         return self.last_change
 
     def ask(self, question: Callable[[Index], Answer]) -> Answer:
-        return self.wiki.ask([*self.scope.members], question)
+        """About sessions and their turns, and not about the text of pages."""
+        return self.wiki.ask([*self.scope.members], question, "turns")
 
     # History
 
@@ -23833,6 +23860,7 @@ class Operation(msgspec.Struct, kw_only=True):
     # As a command. Without `show`, a list is printed as a table.
     command: str = ""
     show: Callable[[Operations, Any, Json], str] | None = None
+    most_shown: int = 0  # of a list's items to a person, who gave no `limit`
     if_none: str = "Nothing in {project}."
     # As a tool, which has the function's name. A list is returned under `listed`.
     description: str = ""  # for a model, if the summary won't do
@@ -24106,7 +24134,7 @@ def memory_log(
     scopes = all_scopes(project.store) if everywhere else [project.scope]
     names = {member: scope.name for scope in scopes for member in scope.members}
     filters = project.filters(since, until, file, branch, agent)
-    return project.wiki.ask([*names], lambda index: log_entries(index, names, filters))
+    return project.wiki.ask([*names], lambda index: log_entries(index, names, filters), "turns")
 
 
 # --- Operations on sessions and handoffs ----------------------------------------------------------
@@ -24115,18 +24143,32 @@ def memory_log(
 NO_SESSIONS = "No session has been recorded in {project} yet."
 
 
+def sessions_text(project: Operations, entries: list[SessionEntry], given: Json) -> str:
+    table = entry_table(entries, "id", "agent", "last_active", "handed_from", "title")
+    if len(entries) < given["limit"]:
+        return table
+    return f"{table}\nThese are the latest {len(entries):,}. `--limit N` lists more."
+
+
 @operation(
     "list a project's sessions",
     only="command route",
-    show=lambda _, entries, given: entry_table(
-        entries, "id", "agent", "last_active", "handed_from", "title"
-    ),
+    show=sessions_text,
+    most_shown=200,
     if_none=NO_SESSIONS,
 )
-def memory_sessions(project: Operations) -> list[SessionEntry]:
+def memory_sessions(
+    project: Operations,
+    *,
+    limit: Annotated[
+        int | None,
+        About("sessions (default: 200, and all with --json)", "-n --limit", only="command"),
+    ] = None,
+) -> list[SessionEntry]:
     """Newest first. Those that the index has yet to get are among the ledger's recent ones."""
     members = project.scope.members
-    entries = {e.id: e for e in project.ask(lambda index: session_entries(index, members))}
+    indexed = project.ask(lambda index: session_entries(index, members, limit or -1))
+    entries = {entry.id: entry for entry in indexed}
     cards = project.scope.ledger.cards.values()
     unindexed = (card for card in cards if has_work(card) and handoff_id(card) not in entries)
     lacking = [
@@ -24140,7 +24182,7 @@ def memory_sessions(project: Operations) -> list[SessionEntry]:
         )
         for card in unindexed
     ]
-    return sorted([*lacking, *entries.values()], key=lambda e: e.last_active, reverse=True)
+    return sorted([*lacking, *indexed], key=lambda e: e.last_active, reverse=True)[:limit]
 
 
 @operation("list the sessions with the state of their handoffs", only="route")
@@ -27780,6 +27822,8 @@ def run_operation(declared: Operation, store: Store, options: Options) -> None:
         value = getattr(options, parameter.name)
         read = parameter.about.read or (lambda value: value)
         given[parameter.name] = parameter.default if value is None else read(value)
+    if declared.most_shown and not options.json:
+        given["limit"] = given["limit"] or declared.most_shown
     project = project_for(store, options, declared.founds(given))
     answer = declared.function(project, **given)
     if options.json:

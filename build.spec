@@ -5,6 +5,8 @@ needs, and carries the rest compressed inside its archive, which is read in plac
 includes a second launcher, so that the unpacked whole can be copied to `runtime/` and started
 from there with no unpacking at all. docs/architecture.md has the reasons.
 
+The module's code is stored definition by definition, for ci/freeze/loader.py to load on first use.
+
 `pyinstaller build.spec -- --floor` freezes an empty program the same way, for `make bench`.
 """
 
@@ -12,12 +14,13 @@ import __future__
 
 import _sre
 import ast
+import builtins
 import hashlib
 import importlib.util
 import io
-import itertools
 import marshal
 import os
+import platform
 import re
 import sys
 import zipfile
@@ -28,11 +31,13 @@ from unittest import mock
 from PyInstaller.config import CONF
 
 SOURCE = Path(SPECPATH) / "ai_memory.py"
+LOADER = Path(SPECPATH) / "ci" / "freeze" / "loader.py"
 WORK = Path(workpath) / "parts"
 WINDOWS = sys.platform == "win32"
 ANSWERS_CODE = "ai-memory-answers.code"
 COMMANDS_CODE = "ai-memory-commands.code"
 BODIES = ".bodies"
+PYC_HEADER = 16  # bytes
 STRIP = sys.platform == "linux"
 
 sys.path.insert(0, SPECPATH)
@@ -50,45 +55,29 @@ gc.disable()  # a hook is over before a collection could pay; commands turn it o
 _load({ai_memory.HOOK_CODE!r})
 _load({COMMANDS_CODE!r})
 """
-# A function that reads its real code at its first call. The code goes last, for other threads. The
-# file stays open, since a cleaner may empty the temporary folder under a server.
-LATER = f"""\
-import _thread
-_reading = _thread.allocate_lock()
-def _open_bodies(name):
-    global _bodies
-    _bodies = open(sys._MEIPASS + {os.sep!r} + name, "rb", buffering=0)
-def _first_call(*arguments, _own, **named):
-    function, file, start, size = _own
-    with _reading:
-        file.seek(start)
-        code = file.read(size)
-    exec(marshal.loads(code), globals(), made := dict())
-    real = made[function.__name__]
-    function.__defaults__ = real.__defaults__
-    function.__kwdefaults__.update(real.__kwdefaults__ or ())
-    function.__code__ = real.__code__
-    return real(*arguments, **named)
-def _later(name, start, size, new=type(_first_call), stub=_first_call.__code__, names=globals()):
-    function = new(stub, names, name)
-    function.__kwdefaults__ = dict(_own=(function, _bodies, start, size))
-    return function
+# The program's first piece of code, whose names are looked up only once the loader is in place.
+OPENING = """\
+sys.modules["_ai_memory_loader"] = _loader = type(sys)("_ai_memory_loader")
+exec(marshal.loads({loader!r}), vars(_loader))
+exec(marshal.loads({part!r}), globals())
 """
 # What the launcher and a hook load. Windows builds have these extension modules built in.
 CORE_BINARIES = re.compile(
     r"(?i)(?:libpython|python3|Python$|libz\.|zlib|vcruntime"
     r"|(?:_struct|_json|_blake2|fcntl)\.)"
 )
-# All that the interpreter imports from a file as it starts, and the codec of pages, for which a
-# command would otherwise open the library's zip. The rest is frozen into the interpreter.
+# All that the interpreter imports from a file as it starts. The rest is frozen into it.
 STARTUP_MODULES = re.compile(r"encodings/(?:__init__|aliases|utf_8|utf_8_sig|ascii|latin_1)\.pyc")
-# These stay out of the zip, from which Python reads and unmarshals each module twice.
-EVERY_COMMANDS_MODULES = set(
-    "__future__ _weakrefset argparse collections contextlib contextvars copyreg datetime"
-    " decimal enum fnmatch functools gettext heapq importlib ipaddress json keyword locale numbers"
-    " operator pathlib platform portalocker re reprlib sqlite3 textwrap threading tomllib types"
-    " typing urllib uuid warnings".split()
-)
+# Libraries import these for the sake of calls that few commands make. Each starts out as the code
+# given here, and is loaded when it is asked for more.
+DEFERRED_MODULES = {
+    **dict.fromkeys("ipaddress msgspec.inspect msgspec.json msgspec.toml msgspec.yaml".split(), ""),
+    "platform": f"def system(): return {platform.system()!r}",  # for uuid
+    "gettext": (  # for argparse, of which no translation is bundled
+        "def gettext(text): return text\n"
+        "def ngettext(one, several, number): return one if number == 1 else several"
+    ),
+}
 # It only gathers names from its package, and with them importlib.metadata, email and logging,
 # which take as long as the rest of a command. We import the few modules that we use by name.
 EMPTIED_MODULES = ("portalocker",)
@@ -141,24 +130,85 @@ def without_annotations(nodes: list[ast.stmt]) -> list[ast.stmt]:
             node.annotation = None
         elif isinstance(node, ast.FunctionDef):
             node.returns = None
-    return [node for node in nodes if getattr(node, "module", "") != "__future__"]
+    return nodes
 
 
-def deferred(nodes: list[ast.stmt], bodies: bytearray) -> list[ast.stmt]:
-    """With each plain function moved to `bodies` until it is called. A run calls few of them."""
-    kept = []
-    for node in nodes:
+class Part:
+    """A stretch of the module: the statements that run at once, and an archive of the others."""
+
+    def __init__(self, number: int, nodes: list[ast.stmt], module: list[ast.stmt]) -> None:
+        self.number = number
+        self.archive = bytearray()
+        self.places: dict[str, tuple[int, int]] = {}
+        self.lines = {name: node.lineno for node in module for name in names_defined(node)}
+        self.at_once = [left for node in nodes for left in self.take(node)]
+
+    def store(self, data: bytes) -> tuple[int, int]:
+        self.archive += data
+        return len(self.archive) - len(data), len(data)
+
+    def take(self, node: ast.stmt) -> list[ast.stmt]:
+        """Store a definition, or return it if it must run at once."""
         if isinstance(node, ast.ClassDef):
-            node.body = deferred(node.body, bodies)
-        elif isinstance(node, ast.FunctionDef) and can_wait(node):
-            wrapper = "staticmethod" if node.decorator_list else ""
-            node.decorator_list = []
-            code = marshalled([node])
-            call = f"{node.name} = {wrapper}(_later({node.name!r}, {len(bodies)}, {len(code)}))"
-            node = ast.parse(call).body[0]
-            bodies += code
-        kept.append(node)
-    return kept
+            node.body = [*map(self.deferred, node.body)]
+        names = names_defined(node)
+        if hidden := vars(builtins).keys() & names:
+            raise SystemExit(f"{hidden} would never be missed, as Python has it too; rename it")
+        if not names or self.registers_itself(node) or is_constant(node):
+            return [node]
+        needed = sorted(self.types_of_fields(node))
+        before = [ast.parse(name).body[0] for name in needed if self.lines[name] < node.lineno]
+        after = [ast.parse(name).body[0] for name in needed if self.lines[name] > node.lineno]
+        place = self.store(marshalled([*before, node, *after]))
+        self.places |= dict.fromkeys(names, place)
+        return []
+
+    def registers_itself(self, node: ast.stmt) -> bool:
+        """As it does if one of the module's own functions decorates it."""
+        decorators = getattr(node, "decorator_list", ())
+        return any(ast.unparse(getattr(d, "func", d)) in self.lines for d in decorators)
+
+    def types_of_fields(self, node: ast.stmt) -> set[str]:
+        """msgspec looks these up in the module, and not through its `__builtins__`."""
+        classes = (own for own in ast.walk(node) if isinstance(own, ast.ClassDef) and own.bases)
+        fields = (field for own in classes for field in own.body)
+        types = (field.annotation for field in fields if isinstance(field, ast.AnnAssign))
+        names = (own.id for kind in types for own in ast.walk(kind) if isinstance(own, ast.Name))
+        return self.lines.keys() & names
+
+    def deferred(self, method: ast.stmt) -> ast.stmt:
+        if not isinstance(method, ast.FunctionDef) or not can_wait(method):
+            return method
+        wrapper = "staticmethod" if method.decorator_list else ""
+        method.decorator_list = []
+        start, size = self.store(marshalled([method]))
+        call = f"_later({method.name!r}, {self.number}, {start}, {size})"
+        return ast.parse(f"{method.name} = {wrapper}({call})").body[0]
+
+    def files(self, name: str, ending: str = "") -> dict[str, bytes]:
+        places = marshal.dumps(self.places)  # as a literal, a large table is slow to build
+        opening = ast.parse(f"_loader.add_part({name + BODIES!r}, marshal.loads({places!r}))")
+        code = marshalled([*opening.body, *self.at_once, *ast.parse(ending).body])
+        return {name: code, name + BODIES: bytes(self.archive)}
+
+
+def names_defined(node: ast.stmt) -> list[str]:
+    """None for a statement that may do more than define them."""
+    if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+        return [node.name]
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        # A submodule's import can't wait, since its package's name may be there already.
+        has_submodule = any("." in alias.name for alias in node.names)
+        return [] if has_submodule else [alias.asname or alias.name for alias in node.names]
+    if isinstance(node, ast.AnnAssign):
+        return [node.target.id]
+    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+        return [target.id for target in node.targets]
+    return []
+
+
+def is_constant(node: ast.stmt) -> bool:
+    return isinstance(getattr(node, "value", None), ast.Constant)
 
 
 def can_wait(function: ast.FunctionDef) -> bool:
@@ -180,31 +230,21 @@ def marshalled(nodes: list[ast.stmt]) -> bytes:
     return marshal.dumps(compile(ast.Module(nodes, []), SOURCE.name, "exec", flags, optimize=2))
 
 
-def joined(parts: dict[str, bytes]) -> tuple[bytes, dict[str, tuple[int, int]]]:
-    """One file of them all, and each one's start and size in it."""
-    starts = itertools.accumulate(map(len, parts.values()), initial=0)
-    places = {name: (next(starts), len(part)) for name, part in parts.items()}
-    return b"".join(parts.values()), places
-
-
 def code_parts() -> dict[str, bytes]:
     """The module's code in three, cut after each gate: an `if __name__ == "__main__"`."""
     body = ast.parse(SOURCE.read_text(encoding="utf-8")).body
+    body = [node for node in body if getattr(node, "module", "") != "__future__"]
     tests = [ast.unparse(node.test) if isinstance(node, ast.If) else "" for node in body]
     first, second, _ = (n + 1 for n, test in enumerate(tests) if test == "__name__ == '__main__'")
-    parts = {  # what comes before, the part itself, and what follows it
-        ai_memory.HOOK_CODE: (LATER, body[:first], f"_load({ANSWERS_CODE!r})"),
-        ANSWERS_CODE: ("", body[first:second], ""),
-        COMMANDS_CODE: ("", body[second:], ""),
-    }
-    files = {}
-    for name, (before, nodes, after) in parts.items():
-        bodies = bytearray()
-        nodes = deferred(nodes if name == COMMANDS_CODE else without_annotations(nodes), bodies)
-        opening = ast.parse(f"{before}_open_bodies({name + BODIES!r})").body
-        files[name] = marshalled([*opening, *nodes, *ast.parse(after).body])
-        files[name + BODIES] = bytes(bodies)
-    return files
+    hook = Part(0, without_annotations(body[:first]), body)
+    for source, arguments in compiled_patterns().items():
+        hook.places[ai_memory.digest(source)] = hook.store(arguments)
+    files = hook.files(ai_memory.HOOK_CODE, ending=f"_load({ANSWERS_CODE!r})")
+    files |= Part(1, without_annotations(body[first:second]), body).files(ANSWERS_CODE)
+    files |= Part(2, body[second:], body).files(COMMANDS_CODE)
+    loader = marshal.dumps(compile(LOADER.read_bytes(), LOADER.name, "exec", optimize=2))
+    opening = OPENING.format(loader=loader, part=files[ai_memory.HOOK_CODE])
+    return files | {ai_memory.HOOK_CODE: marshalled(ast.parse(opening).body)}
 
 
 def engine_arguments(source: str) -> bytes:
@@ -247,16 +287,20 @@ def python_modules(analysis: Analysis) -> tuple[bytes, dict[str, bytes]]:
         else:  # or a namespace package, which a zip can only hold as a plain one
             files[module.replace(".", "/") + "/__init__.pyc"] = as_pyc(compile("", name, "exec"))
     startup = {name: files.pop(name) for name in [*files] if STARTUP_MODULES.fullmatch(name)}
-    # A package can't be partly in a zip, and an extension module can't be in one at all.
-    mixed = {Path(name).parts[0] for name, _, _ in analysis.binaries}
-    loose = {}
-    for name in [*files]:
-        package = name.partition("/")[0].removesuffix(".pyc")
-        if package in mixed:
-            loose[name] = files.pop(name)
-        elif package in EVERY_COMMANDS_MODULES:  # apart, as each start examines the top folder
-            loose[f"modules/{name}"] = files.pop(name)
-    return zipped(startup), {"library.zip": zipped(files), **loose}
+    library = zipped(files)
+    return zipped(startup), {"library.zip": library, "library.index": index_of(library)}
+
+
+def index_of(library: bytes) -> bytes:
+    """Each module's file, the start and size of its code in the zip, and what stands in for it."""
+    places = {}
+    for entry in zipfile.ZipFile(io.BytesIO(library)).infolist():
+        module = entry.filename.removesuffix(".pyc").removesuffix("/__init__").replace("/", ".")
+        start = entry.header_offset + len(entry.FileHeader()) + PYC_HEADER
+        opening = DEFERRED_MODULES.get(module)
+        opening = None if opening is None else compile(opening, module, "exec")
+        places[module] = (entry.filename, start, entry.file_size - PYC_HEADER, opening)
+    return marshal.dumps(places)
 
 
 def binary_data(name: str, source: str, kind: str) -> bytes:
@@ -311,9 +355,7 @@ def build(analysis: Analysis, core: list, startup: bytes, library: dict[str, byt
     rest |= library | {name: code.pop(name) for name in (COMMANDS_CODE, COMMANDS_CODE + BODIES)}
     contents = [sys.version.encode(), *code.values(), *rest.values()]
     folder = "lib-" + hashlib.sha256(b"".join(contents)).hexdigest()[:12]
-    patterns = {ai_memory.digest(source): data for source, data in compiled_patterns().items()}
-    code[ai_memory.PATTERNS], places = joined(patterns)
-    facts = f"LIBRARY_FOLDER = {folder!r}\nPATTERN_PLACES = {places!r}\n"
+    facts = f"LIBRARY_FOLDER = {folder!r}\n"
     code["_ai_memory_build.pyc"] = as_pyc(compile(facts, "_ai_memory_build", "exec"))
     launcher = executable(
         "launcher", STUB, [], [], exclude_binaries=True, contents_directory=folder
@@ -331,9 +373,7 @@ def build_floor(core: list, startup: bytes) -> None:
     COLLECT(empty, files, name="empty", strip=STRIP, upx=False)
 
 
-analysis = Analysis(
-    [str(SOURCE)], excludes=[*UNUSED_MODULES, "_ai_memory_build", "_ai_memory_libraries"]
-)
+analysis = Analysis([str(SOURCE)], excludes=UNUSED_MODULES)
 CONF["code_cache"] = {}  # PYZ looks for Analysis' own lists there, and ours are new ones
 # Windows 10 and later have the C runtime, and ignore a bundled one.
 analysis.binaries = [e for e in analysis.binaries if not e[0].startswith(("api-ms-", "ucrtbase"))]

@@ -66,7 +66,7 @@ def contents_of(executable: Path) -> Contents:
     names = (name.rpartition("/")[2] for name in build["files"])
     libraries = set(filter(SHARED_LIBRARY.fullmatch, names))
     code += filter(EXTENSION_MODULE.fullmatch, build["files"])
-    modules = {re.split(r"[/.]", name.removeprefix("modules/"))[0] for name in code}
+    modules = {re.split(r"[/.]", name)[0] for name in code}
     return Contents(build["version"], record.parent.name, libraries, modules, max(glibc, default=0))
 
 

@@ -40,6 +40,7 @@ def rebuilt(world):
     folder.mkdir()
     (folder / "ai_memory.py").write_text(source, encoding="utf-8")
     shutil.copy(ROOT / "build.spec", folder)
+    shutil.copytree(ROOT / "ci" / "freeze", folder / "ci" / "freeze")
     env = os.environ | {"PYINSTALLER_CONFIG_DIR": str(folder / "cache")}
     command = [sys.executable, "-m", "PyInstaller", "build.spec"]
     done = subprocess.run(command, input=b"", capture_output=True, cwd=folder, env=env)

@@ -23,6 +23,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 
@@ -148,6 +149,9 @@ def warm_up(program):
     (bundle,) = Path(program).parent.glob("lib-*")
     sys.frozen, sys.executable, sys._MEIPASS = True, program, str(bundle)
     sys.path.append(str(bundle))
+    sys.modules["_ai_memory_loader"] = SimpleNamespace(  # the source has nothing left to load
+        compiled_pattern=lambda key: None, open_library=lambda is_packed: None
+    )
     import ai_memory
 
     for thing in gc.get_objects():

@@ -196,3 +196,29 @@ def test_a_turn_on_the_subject_beats_a_long_one_that_has_the_words_in_passing(wo
     worked(world, ("Review it all", "\n".join(survey)), ("Refunds?", "They restock."), *FILLER)
     world.run("import", "sessions")
     assert world.json("search", "restock refund warehouse")[0]["turn"] == 2
+
+
+@pytest.mark.parametrize("read", [["log"], ["sessions"], ["why", "cart.py"], ["memories"]])
+def test_a_search_finds_the_words_that_another_read_had_no_need_of(world, read):
+    session = world.session()
+    session.prompt("Fix the cart total")
+    session.reply("It is fixed.")
+    assert "cart total" in world.run("search", "cart").stdout
+    session.prompt("Now rename the walrus module")
+    session.reply("It is renamed.")
+    world.run(*read)
+    [hit] = world.json("search", "walrus")
+    assert hit["turn"] == 2
+    assert "walrus" in world.run("read-page", hit["path"]).stdout
+
+
+def test_a_person_is_shown_the_latest_sessions_and_a_program_all(world):
+    for number in range(201):
+        world.session().prompt(f"Rename flag number {number}")
+    world.pass_time(minutes=1)
+    world.session().prompt("Fix the cart total")
+    heading, *rows, note = world.run("sessions").stdout.splitlines()
+    assert (len(rows), "--limit" in note, "Fix the cart total" in rows[0]) == (200, True, True)
+    assert len(world.json("sessions")) == 202
+    assert len(world.run("sessions", "--limit", "300").stdout.splitlines()) == 1 + 202
+    assert [entry["title"] for entry in world.json("sessions", "-n", "1")] == ["Fix the cart total"]
