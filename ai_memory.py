@@ -11784,32 +11784,8 @@ format = {FORMAT}
 # provider = "openai"  # or "gemini", or "openai-compat" with model and base_url
 """
 SYNC_STATE = "sync.json"
-SYNC_EXCLUSIONS = f"/local/\n/runtime/\n/backups/\n/{SYNC_STATE}\n"
-
-
-class HandoffSettings(msgspec.Struct, forbid_unknown_fields=True):
-    budget: int = DEFAULT_BUDGET
-    notices: bool = True
-
-
-class SyncSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    auto: bool = False
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 60
-
 
 Rate = Annotated[float, msgspec.Meta(ge=0, le=100_000)]
-
-
-class ConsolidationSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    auto: bool = True
-    hours: Rate = 24
-    sessions: Rate = 5
-
-
-class ReflectSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    turns: Annotated[int, msgspec.Meta(ge=1)] = 20
-    batches: Annotated[int, msgspec.Meta(ge=1)] = 3
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 600
 
 
 class DecaySettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
@@ -11818,14 +11794,6 @@ class DecaySettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     sigma: Rate = 0.6
     mu: Rate = 0.04
     cold_threshold: Rate = 0.2
-
-
-class BridgeSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    auto: bool = False
-
-
-class McpSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    all_projects: bool = False
 
 
 class ProviderSettings(msgspec.Struct, forbid_unknown_fields=True):
@@ -11838,8 +11806,34 @@ class ProviderSettings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """settings.toml, with a class for each of its tables."""
+
+    class HandoffSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        budget: int = DEFAULT_BUDGET
+        notices: bool = True
+
+    class ConsolidationSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        auto: bool = True
+        hours: Rate = 24
+        sessions: Rate = 5
+
+    class ReflectSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        turns: Annotated[int, msgspec.Meta(ge=1)] = 20
+        batches: Annotated[int, msgspec.Meta(ge=1)] = 3
+        timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 600
+
+    class BridgeSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        auto: bool = False
+
+    class SyncSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        auto: bool = False
+        timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 60
+
+    class McpSettings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+        all_projects: bool = False
+
     format: int = FORMAT
-    handoff: HandoffSettings = msgspec.field(default_factory=HandoffSettings)
+    handoff: HandoffSettings = HandoffSettings()
     consolidation: ConsolidationSettings = ConsolidationSettings()
     reflect: ReflectSettings = ReflectSettings()
     decay: DecaySettings = DecaySettings()
@@ -11876,7 +11870,8 @@ def create_store(store: Store) -> None:
             " where no agent in a terminal would find it; run this in a terminal of your own"
         )
     store.create()
-    for name, text in (("settings.toml", SETTINGS_TEMPLATE), (".gitignore", SYNC_EXCLUSIONS)):
+    exclusions = f"/local/\n/runtime/\n/backups/\n/{SYNC_STATE}\n"
+    for name, text in (("settings.toml", SETTINGS_TEMPLATE), (".gitignore", exclusions)):
         if not os.path.exists(store.path(name)):
             replace_file(store.path(name), text.encode())
     with exclusively(store, "token"):
@@ -11903,35 +11898,39 @@ class Runtime:
         self.home = store if self.can_hold_programs(store.folder) else Store(default_data_folder())
         self.folder = Path(self.home.path("runtime", platform_name()))
         self.launcher = self.folder / LAUNCHER
+        self.link = Path(os.path.expanduser("~"), ".local", "bin", LAUNCHER)  # for the PATH
 
     def command(self) -> list[str]:
         """How a hook starts. Installed from source, that is Python with its cached bytecode."""
         program = [plain_path(str(self.launcher))] if FROZEN else own_command()
         return [*program, "--data-dir", plain_path(self.store.folder)]
 
-    def hook_command(self, installer: Installer, is_shared: bool = False) -> list[str]:
+    def hook_command(self, installer: Installer) -> list[str]:
         """Cursor borrows Claude Code's hooks, and gives their unquoted program to a shell."""
         program, *rest = self.command()
-        is_linked = real_path(str(link_on_path())) == real_path(program)
-        if is_shared:
-            return self.shared_command(is_linked)
         needs_link = FROZEN and " " in program and installer.agent is CLAUDE_CODE and not WINDOWS
-        return [str(link_on_path()) if needs_link and is_linked else program, *rest]
+        return [str(self.link) if needs_link and self.is_linked() else program, *rest]
 
-    def shared_command(self, is_linked: bool) -> list[str]:
+    def shared_command(self) -> list[str]:
         """For settings that several machines share. It names no home, and if it can, no system."""
-        is_usual = is_linked and self.store.folder == native_path(default_data_folder())
         home = os.path.expanduser("~/")
-        words = [str(link_on_path())] if is_usual else self.command()
+        words = [str(self.link)] if self.is_usual() else self.command()
         return [f"~/{w.removeprefix(home)}" if w.startswith(home) else w for w in words]
 
-    def link(self) -> bool:
-        """Whether `ai-memory` in ~/.local/bin is now the launcher. Anyone else's stays."""
-        link = link_on_path()
-        if FROZEN and not WINDOWS and not self.store.is_portable and not os.path.lexists(link):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(self.launcher)
-        return real_path(str(link)) == real_path(str(self.launcher))
+    def is_linked(self) -> bool:
+        return real_path(str(self.link)) == real_path(str(self.launcher))
+
+    def is_usual(self) -> bool:
+        """Whether the link alone, with no flag, starts this program on this store."""
+        is_usual_store = self.store.folder == native_path(default_data_folder())
+        return FROZEN and is_usual_store and self.is_linked()
+
+    def make_link(self) -> bool:
+        """Returns whether the link now leads to the launcher. Anyone else's file there stays."""
+        if FROZEN and not (WINDOWS or self.store.is_portable or os.path.lexists(self.link)):
+            self.link.parent.mkdir(parents=True, exist_ok=True)
+            self.link.symlink_to(self.launcher)
+        return self.is_linked()
 
     def installed(self) -> Json:
         return as_dict(parse_object(read_file(str(self.folder / "build.json"))))
@@ -11944,7 +11943,7 @@ class Runtime:
     def is_current(self) -> bool:
         if not FROZEN or self.is_newer():
             return True
-        library = self.folder / build_name()
+        library = self.folder / self.build_name()
         is_whole = all((library / name).exists() for name in self.installed().get("files", ()))
         return self.installed().get("build") == library.name and self.launcher.exists() and is_whole
 
@@ -11954,7 +11953,7 @@ class Runtime:
             return
         with exclusively(self.home, "runtime"):
             previous = self.installed().get("build")
-            library = self.folder / build_name()
+            library = self.folder / self.build_name()
             names = self.copy_bundle(library)
             self.replace_launcher((library / "launcher").read_bytes())
             build = {"v": FORMAT, "version": __version__, "build": library.name, "files": names}
@@ -11963,15 +11962,21 @@ class Runtime:
                 self.sweep(keep=(library.name, previous))
 
     def replace_launcher(self, data: bytes) -> None:
-        if read_file(str(self.launcher)) == data and os.access(self.launcher, os.X_OK):
+        """In one step, unless it keeps running: Windows then only lets it be renamed away."""
+        launcher = str(self.launcher)
+        if read_file(launcher) == data and os.access(launcher, os.X_OK):
             return
-        draft = f"{self.launcher}.new"
+        draft = f"{launcher}.new"
         replace_file(draft, data, 0o700, durable=True)
+        with contextlib.suppress(PermissionError):
+            rename(draft, launcher)  # which waits for hooks and scanners to finish
+            return
+        rename(launcher, old := f"{launcher}.{new_id()}.old")
         try:
-            os.replace(draft, self.launcher)
-        except PermissionError:  # Windows won't replace a running program, but lets it be renamed
-            rename(str(self.launcher), f"{self.launcher}.{new_id()}.old")
-            rename(draft, str(self.launcher))
+            rename(draft, launcher)
+        except BaseException:
+            rename(old, launcher)  # or every hook would fail from now on
+            raise
 
     def sweep(self, keep: tuple[object, ...]) -> None:
         """The build before this one stays, for the processes that are still running from it."""
@@ -12002,15 +12007,11 @@ class Runtime:
     def version_key(version: str) -> list[int]:
         return [int(part) for part in re.findall(r"\d+", version)]
 
+    @staticmethod
+    def build_name() -> str:
+        from _ai_memory_build import LIBRARY_FOLDER
 
-def link_on_path() -> Path:
-    return Path(os.path.expanduser("~"), ".local", "bin", LAUNCHER)
-
-
-def build_name() -> str:
-    from _ai_memory_build import LIBRARY_FOLDER
-
-    return str(LIBRARY_FOLDER)
+        return str(LIBRARY_FOLDER)
 
 
 def is_on_path(runtime: Runtime) -> bool:
@@ -12023,7 +12024,6 @@ def is_on_path(runtime: Runtime) -> bool:
 # --- Settings files: editing our part of someone else's file, and keeping the rest as it was ------
 
 MCP_NAME = "ai-memory"
-SETTINGS_FILE_BYTES = 64 * 1024 * 1024
 
 
 class Foreign(AiMemoryError):
@@ -12033,6 +12033,8 @@ class Foreign(AiMemoryError):
 class SettingsFile:
     """An agent's settings, edited in memory and saved in the style that they had."""
 
+    MOST_BYTES = 64 * 1024 * 1024
+
     language = "JSON"
     is_kept_if_empty = True
     new_mode: int | None = None  # owner-only, since settings often hold keys
@@ -12041,8 +12043,8 @@ class SettingsFile:
         self.path = path
         self.real = Path(real_path(str(path)))  # a symlink stays one
         try:
-            if self.real.exists() and self.real.stat().st_size > SETTINGS_FILE_BYTES:
-                raise AiMemoryError(f"{path} is over {SETTINGS_FILE_BYTES >> 20} MiB; shorten it")
+            if self.real.exists() and self.real.stat().st_size > self.MOST_BYTES:
+                raise AiMemoryError(f"{path} is over {self.MOST_BYTES >> 20} MiB; shorten it")
             self.original = read_file(str(self.real))
         except OSError as error:
             raise AiMemoryError(f"cannot read {path}: {error.strerror}") from error
@@ -12081,11 +12083,30 @@ class SettingsFile:
     def with_its_newlines(self, text: str) -> str:
         return re.sub(r"\r?\n", "\r\n", text) if "\r\n" in self.text else text
 
+    @staticmethod
+    def followed_by(text: str, addition: str, newline: str = "\n") -> str:
+        """With one blank line between them."""
+        return text.removesuffix(newline) + 2 * newline + addition if text else addition
+
     def difference(self) -> str:
         old = self.text.splitlines()
         new = self.new_text().splitlines()
         lines = difflib.unified_diff(old, new, str(self.path), str(self.path), n=1, lineterm="")
         return without_secrets("\n".join(lines))  # settings often hold keys
+
+    def carry_out(self, title: str, apply: bool, is_brief: bool) -> bool:
+        """Show the change, and make it if asked. Returns whether there is one."""
+        if not self.is_changed():
+            print(f"{title}: nothing to change in {plain_path(str(self.path))}")
+            return False
+        if not is_brief:
+            print(self.difference())
+        if apply:
+            backup = self.save()
+            kept = f" (the old file is {backup.name})" if backup else ""
+            done = "wrote" if self.real.exists() else "removed"
+            print(with_plain_paths(f"{title}: {done} {self.path}{kept}"))
+        return True
 
     def save(self, backs_up: bool = True) -> Path | None:
         """Write the change after a backup, and return the backup."""
@@ -12098,7 +12119,7 @@ class SettingsFile:
             if not (mode & 0o222 and os.access(self.real, os.W_OK)):
                 raise AiMemoryError(f"{self.path} is read-only; make it writable and try again")
             backup = self.back_up() if backs_up else None
-        mark = b"\xef\xbb\xbf" if self.original.startswith(b"\xef\xbb\xbf") else b""
+        mark = codecs.BOM_UTF8 if self.original.startswith(codecs.BOM_UTF8) else b""
         data = mark + self.new_text().encode("utf-8", "backslashreplace")
         replace_file(str(self.real), data, mode, durable=True)
         if data == mark and not self.is_kept_if_empty and not self.path.is_symlink():
@@ -12119,35 +12140,12 @@ class SettingsFile:
         return merged
 
 
-# A table, without the comments after it: they are about what follows.
-TOML_TABLE = r"(?m)(?:^\r?\n)?^{}.*\n?(?:(?:\s|#.*)*+[^\[].*\n?)*"
-
-
-def followed_by(text: str, addition: str, newline: str = "\n") -> str:
-    """With one blank line between them."""
-    return text.removesuffix(newline) + 2 * newline + addition if text else addition
-
-
-def with_tables(text: str, tables: Json) -> str:
-    import tomlkit
-
-    return followed_by(text, tomlkit.dumps(tables))
-
-
-def copy_changes(table: Json, before: Json, after: Json) -> None:
-    for key in before.keys() - after.keys():
-        del table[key]
-    for key, value in after.items():
-        if isinstance(value, dict) and isinstance(before.get(key), dict):
-            copy_changes(table[key], before[key], value)
-        elif value != before.get(key):
-            table[key] = value
-
-
 class TomlFile(SettingsFile):
     """tomlkit misplaces tables and comments in some layouts, and a text edit fails in others."""
 
-    OUR_TOML_TABLE = lazy_pattern(TOML_TABLE.format(rf'\[mcp_servers\."?{MCP_NAME}"?[].]'))
+    # A table, without the comments after it: they are about what follows.
+    TABLE = r"(?m)(?:^\r?\n)?^{}.*\n?(?:(?:\s|#.*)*+[^\[].*\n?)*"
+    OUR_TABLE = lazy_pattern(TABLE.format(rf'\[mcp_servers\."?{MCP_NAME}"?[].]'))
 
     language = "TOML"
     layout = "each server a [mcp_servers.NAME]"
@@ -12156,15 +12154,29 @@ class TomlFile(SettingsFile):
         return tomllib.loads(self.text)
 
     def edited_as_text(self) -> str:
-        rest = self.OUR_TOML_TABLE.sub("", self.text)
+        rest = self.OUR_TABLE.sub("", self.text)
         entry = as_dict(self.settings.get("mcp_servers")).get(MCP_NAME)
-        return with_tables(rest, {"mcp_servers": {MCP_NAME: entry}}) if entry else rest
+        return self.with_tables(rest, {"mcp_servers": {MCP_NAME: entry}}) if entry else rest
+
+    def with_tables(self, text: str, tables: Json) -> str:
+        import tomlkit
+
+        return self.followed_by(text, tomlkit.dumps(tables))
 
     def edited_by_tomlkit(self) -> str:
         import tomlkit
 
-        copy_changes(document := tomlkit.parse(self.text), self.before, self.settings)
+        self.copy_changes(document := tomlkit.parse(self.text), self.before, self.settings)
         return tomlkit.dumps(document)
+
+    def copy_changes(self, table: Json, before: Json, after: Json) -> None:
+        for key in before.keys() - after.keys():
+            del table[key]
+        for key, value in after.items():
+            if isinstance(value, dict) and isinstance(before.get(key), dict):
+                self.copy_changes(table[key], before[key], value)
+            elif value != before.get(key):
+                table[key] = value
 
     def edits(self) -> list[Callable[[], str]]:
         return [self.edited_as_text, self.edited_by_tomlkit]
@@ -12187,59 +12199,61 @@ class TomlFile(SettingsFile):
 
 
 JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
-JSON_COMMENT = lazy_pattern(rf"(?s){JSON_STRING}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))")
-TRAILING_COMMA = lazy_pattern(rf"{JSON_STRING}|(,)(?=\s*+[]}}])")
-JSON_KEY = lazy_pattern(rf"\s*({JSON_STRING})\s*:\s*")
-
-
-def blanked(pattern: re.Pattern[str], text: str) -> str:
-    """With spaces for the pattern's group, so that all else keeps its position."""
-    return pattern.sub(lambda found: " " * len(found[0]) if found[1] else found[0], text)
-
-
-def respliced(text: str, new: object, indent: str = "\n") -> str:
-    """A JSON value's text, changed to mean `new`. No comment is lost, and little is moved."""
-
-    def comments(part: str) -> str:
-        return "".join(indent + found + indent for found in JSON_COMMENT.findall(part) if found)
-
-    bare = blanked(JSON_COMMENT, text)
-    inner = indent + "  "
-    plain = blanked(TRAILING_COMMA, bare)
-    if (old := json.loads(plain)) == new:
-        return text
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return comments(text) + json.dumps(new, indent=2, ensure_ascii=False).replace("\n", indent)
-    start = plain.index("{") + 1
-    keeps_some = not old.keys().isdisjoint(new)
-    added = [f'{inner}"{k}": {respliced("null", new[k], inner)}' for k in new if k not in old]
-    parts = [text[:start], ",".join(added), "," if added and keeps_some else ""]
-    while key := JSON_KEY.match(plain, start):
-        name = json.loads(key[1])
-        end = json.JSONDecoder().raw_decode(plain, key.end())[1]
-        after = bare.index(",", end) + 1 if bare[end:].lstrip().startswith(",") else end
-        if name in new:
-            value = respliced(text[key.end() : end], new[name], inner)
-            parts += [text[start : key.end()], value, text[end:after]]
-        else:
-            parts.append(comments(text[start:after]))
-        start = after
-    return "".join(parts) + text[start:]
 
 
 class CommentedFile(SettingsFile):
     """JSON as editors read it, with comments and trailing commas."""
 
+    COMMENT = lazy_pattern(rf"(?s){JSON_STRING}|(//[^\r\n]*|/\*.*?(?:\*/|\Z))")
+    TRAILING_COMMA = lazy_pattern(rf"{JSON_STRING}|(,)(?=\s*+[]}}])")
+    KEY = lazy_pattern(rf"\s*({JSON_STRING})\s*:\s*")
+
     language = "JSON (comments are fine)"
 
     def plain_text(self) -> str:
-        return blanked(TRAILING_COMMA, blanked(JSON_COMMENT, self.text))
+        return self.blanked(self.TRAILING_COMMA, self.blanked(self.COMMENT, self.text))
 
     def new_text(self) -> str:
         if self.plain_text() == self.text:
             return super().new_text()
         text = self.text if self.plain_text().strip() else self.text + "\n{}"
-        return self.with_its_newlines(respliced(text, self.settings))
+        return self.with_its_newlines(self.respliced(text, self.settings))
+
+    def respliced(self, text: str, new: object, indent: str = "\n") -> str:
+        """A JSON value's text, changed to mean `new`. No comment is lost, and little is moved."""
+
+        def comments(part: str) -> str:
+            return "".join(indent + each + indent for each in self.COMMENT.findall(part) if each)
+
+        bare = self.blanked(self.COMMENT, text)
+        inner = indent + "  "
+        plain = self.blanked(self.TRAILING_COMMA, bare)
+        if (old := json.loads(plain)) == new:
+            return text
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            written = json.dumps(new, indent=2, ensure_ascii=False)
+            return comments(text) + written.replace("\n", indent)
+        start = plain.index("{") + 1
+        keeps_some = not old.keys().isdisjoint(new)
+        values = {name: self.respliced("null", new[name], inner) for name in new if name not in old}
+        added = [f'{inner}"{name}": {value}' for name, value in values.items()]
+        parts = [text[:start], ",".join(added), "," if added and keeps_some else ""]
+        while key := self.KEY.match(plain, start):
+            name = json.loads(key[1])
+            end = json.JSONDecoder().raw_decode(plain, key.end())[1]
+            after = bare.index(",", end) + 1 if bare[end:].lstrip().startswith(",") else end
+            if name in new:
+                value = self.respliced(text[key.end() : end], new[name], inner)
+                parts += [text[start : key.end()], value, text[end:after]]
+            else:
+                parts.append(comments(text[start:after]))
+            start = after
+        return "".join(parts) + text[start:]
+
+    @staticmethod
+    def blanked(pattern: re.Pattern[str], text: str) -> str:
+        """With spaces for the pattern's group, so that all else keeps its position."""
+        return pattern.sub(lambda found: " " * len(found[0]) if found[1] else found[0], text)
 
 
 class InstructionsFile(SettingsFile):
@@ -12269,7 +12283,7 @@ class InstructionsFile(SettingsFile):
         newline = "\r\n" if "\r\n" in self.text else "\n"
         block: str = self.settings["block"].replace("\n", newline)
         if not (found := self.marked.search(self.text)):
-            return followed_by(self.text, block + newline, newline)
+            return self.followed_by(self.text, block + newline, newline)
         before = self.text[: found.start()]
         after = self.text[found.end() :]
         if not block:  # the line breaks that came with it go too
@@ -12282,9 +12296,25 @@ class InstructionsFile(SettingsFile):
         return super().save(backs_up and bool(self.marked.sub("", self.text).strip()))
 
 
-# --- Hook files: telling our entries from others, in each agent's layout --------------------------
+# --- Hook files: writing our entries, and telling them from others, in each agent's layout --------
 
-SHELL_WORD = lazy_pattern(r"""(?:'[^']*+'|"[^"]*+"|[^\s'"])++""")
+
+def posix_command(words: list[str]) -> str:
+    """A word that begins with `~/` is left for the shell to complete."""
+    return " ".join(f"~/{shlex.quote(w[2:])}" if w[:2] == "~/" else shlex.quote(w) for w in words)
+
+
+def shell_command(words: list[str]) -> str:
+    return powershell_command(words) if WINDOWS else posix_command(words)
+
+
+def gemini_command(words: list[str], windows: bool) -> str:
+    """Gemini blocks the prompt if a hook's program is gone, and expands $NAME even in quotes."""
+    if not windows:
+        return posix_command(words).replace("$", "$''") + " 2>/dev/null || true"
+    quoted = (powershell_command([word]).removeprefix("& ") for word in words)
+    safe = ("(" + word.replace("$", "$'+'") + ")" if "$" in word else word for word in quoted)
+    return f"try {{ & {' '.join(safe)} }} catch {{}}; exit 0"
 
 
 def handler_words(handler: Json) -> list[str]:
@@ -12295,22 +12325,14 @@ def handler_words(handler: Json) -> list[str]:
         return [command, *map(str, arguments)]
     if isinstance(handler.get("command"), list):
         return [*map(str, handler["command"])] or [""]
-    words = SHELL_WORD.findall(command.removeprefix("try { ").removeprefix("& "))
+    command = command.removeprefix("try { ").removeprefix("& ")
+    words = re.findall(r"""(?:'[^']*+'|"[^"]*+"|[^\s'"])++""", command)
     return [word.strip("'\"()") for word in words] or [""]
 
 
 def is_our_program(words: list[str]) -> bool:
     is_named_so = re.split(r"[\\/]", words[0].lower())[-1] in ("ai-memory", "ai-memory.exe")
     return is_named_so or words[1:4] == ["-P", "-m", "ai_memory"]
-
-
-def program_of(words: list[str]) -> list[str]:
-    """A hook's program, store and event. Later flags differ between releases."""
-    words = [os.path.expanduser(w.replace("~/'", "~/")) if w[:2] == "~/" else w for w in words]
-    program = real_path(words[0]) if os.path.islink(words[0]) else words[0]
-    rest = words[1 : words.index("--agent") if "--agent" in words else None]
-    names_usual_store = rest[:2] == ["--data-dir", plain_path(native_path(default_data_folder()))]
-    return [program, *rest[2 if names_usual_store else 0 :]]
 
 
 def rust_server(handler: object) -> str:
@@ -12337,6 +12359,12 @@ def is_ours(handler: object) -> bool:
 
 
 class HookFile(SettingsFile):
+    """Each event lists groups of handlers, and a handler is one command for a shell."""
+
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        return {"type": "command", "command": shell_command(words), "timeout": 10}
+
     def handlers(self) -> Iterator[tuple[str, int, int, Json]]:
         """Each handler, with its event and its place there."""
         for event, groups in self.settings.get("hooks", {}).items():
@@ -12383,18 +12411,100 @@ class HookFile(SettingsFile):
             if not isinstance(groups, list):
                 raise AiMemoryError(f"cannot edit {self.path}: hooks.{event} must be a list")
             number = self.place_for(event, groups)
-            if groups[number : number + 1] != [
-                self.without_title(group)
-            ]:  # or it would lose its trust
+            if not self.may_stay(groups[number : number + 1], group):
                 groups[number : number + 1] = [group]
             kept.append(groups[number]["hooks"][0])
         self.remove(lambda handler: is_ai_memory(handler) and not any(handler is k for k in kept))
 
     @staticmethod
-    def without_title(group: Json) -> Json:
-        """As the first release installed it for Codex."""
+    def may_stay(present: list[Json], group: Json) -> bool:
+        """The first release gave Codex's no title, and adding one would cost it its trust."""
         handler = {key: value for key, value in group["hooks"][0].items() if key != "statusMessage"}
-        return group | {"hooks": [handler]}
+        return present == [group | {"hooks": [handler]}]
+
+
+class ClaudeHookFile(HookFile):
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        """With `args` there is no shell, and neither `~` nor $HOME is understood."""
+        if words[0].startswith("~/"):
+            return {"type": "command", "command": posix_command(words), "timeout": 10}
+        return {"type": "command", "command": words[0], "args": words[1:], "timeout": 10}
+
+    @staticmethod
+    def launch(hooks: Json, scratch: Path) -> list[str]:
+        (scratch / "settings.json").write_bytes(json_line({"hooks": hooks}))
+        return ["--settings", plain_path(str(scratch / "settings.json"))]
+
+
+class CodexHookFile(HookFile):
+    """Codex runs a hook only once the user has trusted it, as its config.toml records."""
+
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        timeout = 3 if event in ("SessionEnd", "Interrupt") else 10  # it warns of more on those
+        named = {"statusMessage": "ai-memory"}  # its title where Codex asks for the user's trust
+        return HookFile.handler(words, event) | {"timeout": timeout, **named}
+
+    @classmethod
+    def launch(cls, hooks: Json, scratch: Path) -> list[str]:
+        settings = (f"hooks.{name}={cls.inline_toml(groups)}" for name, groups in hooks.items())
+        return [word for setting in settings for word in ("-c", setting)]
+
+    @classmethod
+    def inline_toml(cls, value: object) -> str:
+        if isinstance(value, dict):
+            pairs = (f"{key}={cls.inline_toml(item)}" for key, item in value.items())
+            return "{" + ",".join(pairs) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(cls.inline_toml, value)) + "]"
+        text = json.dumps(value, ensure_ascii=False)  # on Windows it goes through npm's codex.cmd
+        return re.sub("[&|<>^%!()]", lambda sign: f"\\u{ord(sign[0]):04x}", text)
+
+    @staticmethod
+    def config() -> Json:
+        path = os.path.join(CODEX.folder(), "config.toml")
+        try:
+            return tomllib.loads(read_file(native_path(path)).decode("utf-8-sig"))
+        except ValueError as error:
+            raise AiMemoryError(f"{path} is not valid TOML: {error}") from error
+
+    def check_loadable(self, config: Json) -> None:
+        """Raises if Codex would load no hook at all from this file."""
+        features = as_dict(config.get("features"))
+        if features.get("hooks") is False or features.get("codex_hooks") is False:
+            path = self.path.with_name("config.toml")
+            raise AiMemoryError(f"hooks are switched off under [features] in {path}")
+        flaws = [f"the key {key!r}" for key in self.settings if key not in ("hooks", "description")]
+        flaws += ["a byte order mark"] if self.original.startswith(codecs.BOM_UTF8) else []
+        if flaws:
+            raise AiMemoryError(f"Codex ignores all of {self.path} because it has {flaws[0]}")
+
+    def untrusted(self) -> list[str]:
+        self.check_loadable(config := self.config())
+        # Trust is filed under the file's path, in which Codex resolves links only for CODEX_HOME.
+        folder = real_path(CODEX.folder()) if os.environ.get("CODEX_HOME") else CODEX.folder()
+        source = path_key(os.path.join(folder, self.path.name)) + ":"
+        approved = {
+            (path_key(key).removeprefix(source), entry.get("trusted_hash"))
+            for key, entry in as_dict(as_dict(config.get("hooks")).get("state")).items()
+            if as_dict(entry) and entry.get("enabled", True)
+        }
+        untrusted = []
+        for event, number, index, handler in self.handlers():
+            name = re.sub(r"(?<!^)(?=[A-Z])", "_", event).lower()
+            fingerprinted = self.trust_hash(name, self.settings["hooks"][event][number], handler)
+            if is_ours(handler) and (f"{name}:{number}:{index}", fingerprinted) not in approved:
+                untrusted.append(event)
+        return untrusted
+
+    @staticmethod
+    def trust_hash(event: str, group: Json, handler: Json) -> str:
+        """How Codex fingerprints a hook that the user approved."""
+        matcher = {"matcher": group["matcher"]} if "matcher" in group else {}
+        identity = {"event_name": event, **matcher, "hooks": [{"async": False, **handler}]}
+        text = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
 class FlatHookFile(HookFile):
@@ -12432,16 +12542,33 @@ class FlatHookFile(HookFile):
             handlers.append(handler)
 
 
-class CommentedHookFile(HookFile, CommentedFile):
-    """Gemini CLI and Qwen Code read their settings with comments."""
+class GeminiHookFile(HookFile, CommentedFile):
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        command = gemini_command(words, WINDOWS)
+        return {"name": "ai-memory", "type": "command", "command": command, "timeout": 10_000}
+
+
+class QwenHookFile(HookFile, CommentedFile):
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        shell = "powershell" if WINDOWS else "bash"
+        return GeminiHookFile.handler(words, event) | {"timeout": 10, "shell": shell}
 
 
 class CopilotHookFile(FlatHookFile, CommentedFile):
-    """And so does Copilot CLI."""
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        return {"type": "command", "command": shell_command(words), "timeoutSec": 10}
 
 
 class CursorHookFile(FlatHookFile):
     """Cursor refuses a file without "version" and "hooks"."""
+
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        """Cursor adds PowerShell's `&` itself, and may append a here-document."""
+        return {"command": shell_command(words).removeprefix("& "), "timeout": 10}
 
     def listed(self, event: str) -> Any:
         self.settings.setdefault("version", 1)
@@ -12459,6 +12586,12 @@ class VsCodeHookFile(FlatHookFile):
 
 class AntigravityHookFile(HookFile):
     """Each set of hooks stands under its own name, and only tool events have groups."""
+
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        """On Windows it fails on a quoted program."""
+        command = subprocess.list2cmdline(words) if WINDOWS else posix_command(words)
+        return {"type": "command", "command": command, "timeout": 10}
 
     def handlers(self) -> Iterator[tuple[str, int, int, Json]]:
         for event, entries in as_dict(self.settings.get(MCP_NAME)).items():
@@ -12478,7 +12611,13 @@ class KimiHookFile(FlatHookFile, TomlFile):
     """One list of tables, each of which names its event."""
 
     layout = "each hook a [[hooks]]"
-    table = lazy_pattern(TOML_TABLE.format(r"[ \t]*\[\[ *hooks *]]") + r"|^hooks *= *\[] *")
+    table = lazy_pattern(TomlFile.TABLE.format(r"[ \t]*\[\[ *hooks *]]") + r"|^hooks *= *\[] *")
+
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        """On Windows it uses cmd.exe."""
+        command = " ".join(f'"{word}"' for word in words) if WINDOWS else posix_command(words)
+        return {"event": event, "command": command, "timeout": 10}
 
     def edited_as_text(self) -> str:
         old = iter(as_dicts(self.before.get("hooks")))
@@ -12486,7 +12625,7 @@ class KimiHookFile(FlatHookFile, TomlFile):
         theirs = [hook for hook in new if not is_ours(hook)]
         ours = [*filter(is_ours, new)]
         rest = self.table.sub(lambda found: found[0] if next(old, {}) in theirs else "", self.text)
-        return with_tables(rest, {"hooks": ours}) if ours else rest
+        return self.with_tables(rest, {"hooks": ours}) if ours else rest
 
     def edits(self) -> list[Callable[[], str]]:
         return [self.edited_as_text]  # tomlkit would rewrite the whole list, without its comments
@@ -12605,6 +12744,10 @@ class PluginFile(HookFile):
     is_kept_if_empty = False
     line = lazy_pattern(r"(?m)(?<=^const SETTINGS = )\{.*")
 
+    @staticmethod
+    def handler(words: list[str], event: str) -> Json:
+        return {"type": "command", "command": words[0], "args": words[1:], "timeout": 10}
+
     def plain_text(self) -> str:
         return "".join(self.line.findall(self.text))
 
@@ -12620,96 +12763,6 @@ class PluginFile(HookFile):
 
 USUAL_EVENTS = "SessionStart SessionEnd UserPromptSubmit Stop PostToolUse"
 OPTIONAL_EVENTS = "PreToolUse PreCompact PostCompact SubagentStart SubagentStop"
-CLAUDE_TOOLS = "Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|TodoWrite|TaskCreate|TaskUpdate"
-
-
-def posix_command(words: list[str]) -> str:
-    """A word that begins with `~/` is left for the shell to complete."""
-    return " ".join(f"~/{shlex.quote(w[2:])}" if w[:2] == "~/" else shlex.quote(w) for w in words)
-
-
-def gemini_command(words: list[str], windows: bool) -> str:
-    """Gemini blocks the prompt if a hook's program is gone, and expands $NAME even in quotes."""
-    if not windows:
-        return posix_command(words).replace("$", "$''") + " 2>/dev/null || true"
-    quoted = (powershell_command([word]).removeprefix("& ") for word in words)
-    safe = ("(" + word.replace("$", "$'+'") + ")" if "$" in word else word for word in quoted)
-    return f"try {{ & {' '.join(safe)} }} catch {{}}; exit 0"
-
-
-def inline_toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}={inline_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(inline_toml, value)) + "]"
-    text = json.dumps(value, ensure_ascii=False)  # on Windows it passes through npm's codex.cmd
-    return re.sub("[&|<>^%!()]", lambda sign: f"\\u{ord(sign[0]):04x}", text)
-
-
-def shell_command(words: list[str]) -> str:
-    return powershell_command(words) if WINDOWS else posix_command(words)
-
-
-def claude_handler(words: list[str], event: str) -> Json:
-    """With `args` there is no shell, and neither `~` nor $HOME is understood."""
-    if words[0].startswith("~/"):
-        return {"type": "command", "command": posix_command(words), "timeout": 10}
-    return direct_handler(words, event)
-
-
-def direct_handler(words: list[str], event: str) -> Json:
-    return {"type": "command", "command": words[0], "args": words[1:], "timeout": 10}
-
-
-def codex_handler(words: list[str], event: str) -> Json:
-    timeout = 3 if event in ("SessionEnd", "Interrupt") else 10  # it warns of more on those
-    named = {"statusMessage": "ai-memory"}  # its title where Codex asks for the user's trust
-    return {"type": "command", "command": shell_command(words), "timeout": timeout, **named}
-
-
-def gemini_handler(words: list[str], event: str) -> Json:
-    command = gemini_command(words, WINDOWS)
-    return {"name": "ai-memory", "type": "command", "command": command, "timeout": 10_000}
-
-
-def qwen_handler(words: list[str], event: str) -> Json:
-    shell = "powershell" if WINDOWS else "bash"
-    return gemini_handler(words, event) | {"timeout": 10, "shell": shell}
-
-
-def cursor_handler(words: list[str], event: str) -> Json:
-    """Cursor adds PowerShell's `&` itself, and may append a here-document."""
-    return {"command": shell_command(words).removeprefix("& "), "timeout": 10}
-
-
-def copilot_handler(words: list[str], event: str) -> Json:
-    return {"type": "command", "command": shell_command(words), "timeoutSec": 10}
-
-
-def kimi_handler(words: list[str], event: str) -> Json:
-    """On Windows it uses cmd.exe."""
-    command = " ".join(f'"{word}"' for word in words) if WINDOWS else posix_command(words)
-    return {"event": event, "command": command, "timeout": 10}
-
-
-def antigravity_handler(words: list[str], event: str) -> Json:
-    """On Windows it fails on a quoted program."""
-    command = subprocess.list2cmdline(words) if WINDOWS else posix_command(words)
-    return {"type": "command", "command": command, "timeout": 10}
-
-
-def shell_handler(words: list[str], event: str) -> Json:
-    return {"type": "command", "command": shell_command(words), "timeout": 10}
-
-
-def claude_launch(hooks: Json, scratch: Path) -> list[str]:
-    (scratch / "settings.json").write_bytes(json_line({"hooks": hooks}))
-    return ["--settings", plain_path(str(scratch / "settings.json"))]
-
-
-def codex_launch(hooks: Json, scratch: Path) -> list[str]:
-    settings = (f"hooks.{name}={inline_toml(groups)}" for name, groups in hooks.items())
-    return [word for setting in settings for word in ("-c", setting)]
 
 
 class Briefing:
@@ -12737,53 +12790,43 @@ class Briefing:
     def with_file_to_read(self) -> str:
         return f"{self.prompt}. First read all of {self.file()}"
 
+    def to_claude(self) -> list[str]:
+        return ["--append-system-prompt-file", self.file(), self.prompt]
 
-def to_claude(given: Briefing) -> list[str]:
-    return ["--append-system-prompt-file", given.file(), given.prompt]
+    def to_codex(self) -> list[str]:
+        """Through a profile, which takes the place of the user's own developer instructions."""
+        import tomlkit
 
+        theirs = first_text(CodexHookFile.config(), "developer_instructions")
+        name = f"ai-memory-task-{self.task}"
+        profile = Path(native_path(CODEX.folder()), f"{name}.config.toml")
+        self.borrowed.append(profile)
+        instructions = f"{theirs}\n\n{self.text}".strip()
+        replace_file(str(profile), utf8(tomlkit.dumps({"developer_instructions": instructions})))
+        return ["--profile", name, self.prompt]
 
-def to_codex(given: Briefing) -> list[str]:
-    """Through a profile, which takes the place of the user's own developer instructions."""
-    import tomlkit
+    def to_gemini(self) -> list[str]:
+        if prompt := self.in_one_prompt():
+            return ["-i", prompt.replace("@", "\\@")]  # or it would read the files so named
+        folder = plain_path(str(self.folder))
+        if not re.fullmatch(r"[\w/:.~-]+", slashed(folder)):  # any other sign ends a mention
+            return ["--include-directories", folder, "-i", self.with_file_to_read()]
+        starts = range(0, len(self.text), self.PART)
+        parts = (self.file(f"part-{n}.md", self.text[n : n + self.PART]) for n in starts)
+        mentions = " ".join("@" + slashed(part).replace(" ", "\\ ") for part in parts)
+        return ["--include-directories", folder, "-i", f"{self.prompt} {mentions}"]
 
-    home = Path(native_path(CODEX.folder()))
-    theirs = first_text(codex_settings(home), "developer_instructions")
-    name = f"ai-memory-task-{given.task}"
-    given.borrowed.append(profile := home / f"{name}.config.toml")
-    instructions = f"{theirs}\n\n{given.text}".strip()
-    replace_file(str(profile), utf8(tomlkit.dumps({"developer_instructions": instructions})))
-    return ["--profile", name, given.prompt]
+    def to_copilot(self) -> list[str]:
+        variable = "COPILOT_CUSTOM_INSTRUCTIONS_DIRS"
+        folders = os.environ.get(variable), os.path.dirname(self.file("task.instructions.md"))
+        self.environment[variable] = ",".join(filter(None, folders))
+        return ["-i", self.prompt]
 
-
-def to_gemini(given: Briefing) -> list[str]:
-    if prompt := given.in_one_prompt():
-        return ["-i", prompt.replace("@", "\\@")]  # or it would read the files so named
-    if not re.fullmatch(r"[\w/:.~-]+", slashed(plain_path(str(given.folder)))):  # ends a mention
-        folder = plain_path(str(given.folder))
-        return ["--include-directories", folder, "-i", given.with_file_to_read()]
-    starts = range(0, len(given.text), given.PART)
-    parts = (given.file(f"part-{n}.md", given.text[n : n + given.PART]) for n in starts)
-    mentions = " ".join("@" + slashed(part).replace(" ", "\\ ") for part in parts)
-    folder = plain_path(str(given.folder))
-    return ["--include-directories", folder, "-i", f"{given.prompt} {mentions}"]
-
-
-def to_copilot(given: Briefing) -> list[str]:
-    variable = "COPILOT_CUSTOM_INSTRUCTIONS_DIRS"
-    folders = os.environ.get(variable), os.path.dirname(given.file("task.instructions.md"))
-    given.environment[variable] = ",".join(filter(None, folders))
-    return ["-i", given.prompt]
-
-
-def to_opencode(given: Briefing) -> list[str]:
-    settings = as_dict(parse_object(os.environ.get("OPENCODE_CONFIG_CONTENT", "")))
-    settings["instructions"] = [*settings.get("instructions", ()), given.file()]
-    given.environment["OPENCODE_CONFIG_CONTENT"] = json_text(settings)
-    return ["--prompt", given.prompt]
-
-
-def command_and_arguments(words: list[str]) -> Json:
-    return {"command": words[0], "args": words[1:]}
+    def to_opencode(self) -> list[str]:
+        settings = as_dict(parse_object(os.environ.get("OPENCODE_CONFIG_CONTENT", "")))
+        settings["instructions"] = [*settings.get("instructions", ()), self.file()]
+        self.environment["OPENCODE_CONFIG_CONTENT"] = json_text(settings)
+        return ["--prompt", self.prompt]
 
 
 READERS_ROLE = "You read records, and answer in JSON."
@@ -12800,7 +12843,7 @@ class Headless(msgspec.Struct):
 
 def without_codex_servers() -> list[str]:
     """Codex has no flag for them all, and its sandbox doesn't cover an MCP server."""
-    servers = as_dict(codex_settings(Path(native_path(CODEX.folder()))).get("mcp_servers"))
+    servers = as_dict(CodexHookFile.config().get("mcp_servers"))
     return [word for name in servers for word in ("-c", f"mcp_servers.{name}.enabled=false")]
 
 
@@ -12816,7 +12859,7 @@ class Client(msgspec.Struct, kw_only=True):
     mcp_key: str = "mcpServers"
     mcp_form: type[SettingsFile] = SettingsFile
     mcp_fields: Json = {}
-    mcp_entry: Callable[[list[str]], Json] = command_and_arguments
+    mcp_entry: Callable[[list[str]], Json] = lambda words: {"command": words[0], "args": words[1:]}
 
     def home(self) -> Path:
         return Path(self.folder() if self.folder else self.agent.folder())
@@ -12825,10 +12868,9 @@ class Client(msgspec.Struct, kw_only=True):
         if self.agent.program and find_program(self.agent.program):
             return True
         names = set(list_folder(str(self.home())))
-        is_others = bool(names) and names.issubset(self.others_files)
-        return not is_others and any(
-            os.path.isdir(os.path.normpath(self.home() / s)) for s in self.signs
-        )
+        if names and names.issubset(self.others_files):
+            return False
+        return any(os.path.isdir(os.path.normpath(self.home() / sign)) for sign in self.signs)
 
     def settings_paths(self) -> list[Path]:
         folder = Path(self.mcp_folder()) if self.mcp_folder else self.home()
@@ -12842,8 +12884,7 @@ class Client(msgspec.Struct, kw_only=True):
 class Installer(Client, kw_only=True):
     """A client with hooks too: where they are, which add information, and how it starts them."""
 
-    hook_form: type[HookFile] = HookFile
-    handler: Callable[[list[str], str], Json] = direct_handler
+    hook_form: type[HookFile] = ClaudeHookFile
     flags: tuple[str, ...] = ()
     events: list[str]  # by the agent's names, which HOOK_EVENTS knows
     optional_events: list[str] = []
@@ -12859,7 +12900,7 @@ class Installer(Client, kw_only=True):
     waits_per_call: int = 1  # the hooks that it waits for at each command or edit
     advice: str = ""
     advice_on_removal: str = ""
-    untrusted: Callable[[HookFile], list[str]] | None = None  # events that await the user's trust
+    untrusted: Callable[[Any], list[str]] | None = None  # events that await the user's trust
 
     def path(self) -> Path:
         return Path(self.agent.folder() if self.agent.home else self.home(), self.agent.hook_file)
@@ -12887,65 +12928,28 @@ class Installer(Client, kw_only=True):
             words = [*command, "hook", "--event", event, "--agent", self.agent.name, *self.flags]
             is_narrowed = self.tools and "tool" in event and not all_events
             matcher = {"matcher": self.tools} if is_narrowed else {}
-            groups[name] = {**matcher, "hooks": [self.handler(words, name)]}
+            groups[name] = {**matcher, "hooks": [self.hook_form.handler(words, name)]}
         return groups
 
     def current_events(self, command: list[str]) -> set[str]:
         """The events for which an installed hook runs this command."""
         wanted = self.groups(command, all_events=True)
-        words = {event: handler_words(group["hooks"][0]) for event, group in wanted.items()}
+        programs = {event: self.program_of(group["hooks"][0]) for event, group in wanted.items()}
         return {
             event
             for event, handler in self.our_hooks().items()
-            if event not in words or program_of(words[event]) == program_of(handler_words(handler))
+            if event not in programs or programs[event] == self.program_of(handler)
         }
 
-
-def codex_trust_hash(event: str, group: Json, handler: Json) -> str:
-    """How Codex fingerprints a hook that the user approved."""
-    matcher = {"matcher": group["matcher"]} if "matcher" in group else {}
-    identity = {"event_name": event, **matcher, "hooks": [{"async": False, **handler}]}
-    text = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
-
-
-def codex_settings(home: Path) -> Json:
-    path = home / "config.toml"
-    try:
-        return tomllib.loads(read_file(str(path)).decode("utf-8-sig"))
-    except ValueError as error:
-        raise AiMemoryError(f"{path} is not valid TOML: {error}") from error
-
-
-def codex_config(file: HookFile) -> Json:
-    """Codex's config.toml. Raises if Codex would load no hook at all from the file beside it."""
-    path = file.path.with_name("config.toml")
-    config = codex_settings(path.parent)
-    if any(as_dict(config.get("features")).get(key) is False for key in ("hooks", "codex_hooks")):
-        raise AiMemoryError(f"hooks are switched off under [features] in {path}")
-    flaws = [f"the key {key!r}" for key in file.settings if key not in ("hooks", "description")]
-    flaws += ["a byte order mark"] if file.original.startswith(b"\xef\xbb\xbf") else []
-    if flaws:
-        raise AiMemoryError(f"Codex ignores all of {file.path} because it has {flaws[0]}")
-    return config
-
-
-def untrusted_by_codex(file: HookFile) -> list[str]:
-    # Trust is filed under the file's path, in which Codex resolves links only for CODEX_HOME.
-    folder = real_path(CODEX.folder()) if os.environ.get("CODEX_HOME") else CODEX.folder()
-    source = path_key(os.path.join(folder, file.path.name)) + ":"
-    approved = {
-        (path_key(key).removeprefix(source), entry.get("trusted_hash"))
-        for key, entry in as_dict(as_dict(codex_config(file).get("hooks")).get("state")).items()
-        if as_dict(entry) and entry.get("enabled", True)
-    }
-    untrusted = []
-    for event, number, index, handler in file.handlers():
-        name = re.sub(r"(?<!^)(?=[A-Z])", "_", event).lower()
-        fingerprinted = codex_trust_hash(name, file.settings["hooks"][event][number], handler)
-        if is_ours(handler) and (f"{name}:{number}:{index}", fingerprinted) not in approved:
-            untrusted.append(event)
-    return untrusted
+    @staticmethod
+    def program_of(handler: Json) -> list[str]:
+        """A hook's program, store and event. Later flags differ between releases."""
+        words = handler_words(handler)
+        words = [os.path.expanduser(w.replace("~/'", "~/")) if w[:2] == "~/" else w for w in words]
+        program = real_path(words[0]) if os.path.islink(words[0]) else words[0]
+        rest = words[1 : words.index("--agent") if "--agent" in words else None]
+        usual_store = ["--data-dir", plain_path(native_path(default_data_folder()))]
+        return [program, *(rest[2:] if rest[:2] == usual_store else rest)]
 
 
 def xdg_config(*below: str) -> str:
@@ -12987,12 +12991,11 @@ CLIENT_ROWS = (
         # Its transcript lags behind, so a kill would lose the last tool calls without their hooks.
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure".split(),
         optional_events=OPTIONAL_EVENTS.split(),
-        tools=CLAUDE_TOOLS,
-        handler=claude_handler,
-        launch=claude_launch,
-        hand_over=to_claude,
+        tools="Bash|PowerShell|Edit|MultiEdit|Write|NotebookEdit|TodoWrite|TaskCreate|TaskUpdate",
+        launch=ClaudeHookFile.launch,
+        hand_over=Briefing.to_claude,
         headless=Headless(
-            [*"-p --safe-mode --no-session-persistence --output-format json".split()]
+            "-p --safe-mode --no-session-persistence --output-format json".split()
             + ["--tools", "", "--system-prompt", READERS_ROLE]
         ),
         skills_home=".claude",
@@ -13004,15 +13007,15 @@ CLIENT_ROWS = (
         mcp_names=("config.toml",),
         mcp_key="mcp_servers",
         mcp_form=TomlFile,
-        handler=codex_handler,
+        hook_form=CodexHookFile,
         # Its transcript tells more than its tool hooks do, except of plans, which it keeps as code.
         events=USUAL_EVENTS.split(),
         optional_events=f"{OPTIONAL_EVENTS} Interrupt".split(),
         tools="update_plan",
         waits_per_call=0,
-        launch=codex_launch,
+        launch=CodexHookFile.launch,
         own_process="--no-daemon",
-        hand_over=to_codex,
+        hand_over=Briefing.to_codex,
         headless=Headless(
             "exec --ephemeral --skip-git-repo-check --disable hooks --disable shell_tool"
             " --disable plugins --disable apps --disable view_image --disable code_mode_host"
@@ -13025,21 +13028,17 @@ CLIENT_ROWS = (
         ' "Hooks need review", or type /hooks.',
         advice_on_removal="Codex will ask you to trust again any hook of yours that stood after"
         " ours.",
-        untrusted=untrusted_by_codex,
+        untrusted=CodexHookFile.untrusted,
     ),
     Installer(
         agent=GEMINI_CLI,
         folder=lambda: os.path.join(agent_folder("GEMINI_CLI_HOME", ""), ".gemini"),
         mcp_form=CommentedFile,
-        hook_form=CommentedHookFile,
-        handler=gemini_handler,
-        hand_over=to_gemini,
+        hook_form=GeminiHookFile,
+        hand_over=Briefing.to_gemini,
         headless=Headless(
-            [
-                "-p",
-                "",
-                *"-o json -e none --allowed-mcp-server-names none --policy none.toml".split(),
-            ],
+            ["-p", ""]
+            + "-o json -e none --allowed-mcp-server-names none --policy none.toml".split(),
             {"GEMINI_CLI_TRUST_WORKSPACE": "true"},
             {
                 ".gemini/settings.json": '{"hooksConfig":{"enabled":false},"tools":{"core":[]}}',
@@ -13064,7 +13063,7 @@ CLIENT_ROWS = (
         mcp_entry=lambda words: {"type": "local", "command": words},
         hook_form=PluginFile,
         flags=("--output", "text", "--notices", "stderr"),
-        hand_over=to_opencode,
+        hand_over=Briefing.to_opencode,
         headless=Headless(
             "run --pure --title reflect --format json --agent ai-memory".split(),
             {"OPENCODE_DB": ":memory:", "OPENCODE_PERMISSION": '{"*":"deny"}'},
@@ -13083,7 +13082,6 @@ CLIENT_ROWS = (
         agent=CURSOR,
         mcp_names=("mcp.json",),
         hook_form=CursorHookFile,
-        handler=cursor_handler,
         hand_over=lambda given: [given.in_one_prompt() or given.with_file_to_read()],
         events=["sessionStart", "sessionEnd", "beforeSubmitPrompt", "afterAgentResponse", "stop"]
         + ["postToolUse", "postToolUseFailure", "subagentStart"],
@@ -13095,9 +13093,8 @@ CLIENT_ROWS = (
         others_files=("hooks",),
         mcp_fields={"type": "local", "tools": ["*"]},
         hook_form=CopilotHookFile,
-        handler=copilot_handler,
         flags=("--notices", "progress"),
-        hand_over=to_copilot,
+        hand_over=Briefing.to_copilot,
         headless=Headless(
             "-s --available-tools=none --disable-builtin-mcps --no-custom-instructions".split()
         ),
@@ -13107,11 +13104,10 @@ CLIENT_ROWS = (
     Installer(
         agent=QWEN_CODE,
         mcp_form=CommentedFile,
-        hook_form=CommentedHookFile,
-        handler=qwen_handler,
-        hand_over=to_gemini,
+        hook_form=QwenHookFile,
+        hand_over=Briefing.to_gemini,
         headless=Headless(
-            [*"--safe-mode --chat-recording=false --max-tool-calls 0".split()]
+            "--safe-mode --chat-recording=false --max-tool-calls 0".split()
             + ["--system-prompt", READERS_ROLE]
         ),
         skills_home=".agents",
@@ -13123,7 +13119,6 @@ CLIENT_ROWS = (
         agent=KIMI_CODE,
         mcp_names=("mcp.json",),
         hook_form=KimiHookFile,
-        handler=kimi_handler,
         flags=("--output", "text"),  # it would show its model even "{}"
         events=f"{USUAL_EVENTS} PostToolUseFailure StopFailure Interrupt".split(),
         optional_events=OPTIONAL_EVENTS.split(),
@@ -13135,7 +13130,6 @@ CLIENT_ROWS = (
         signs=("../antigravity-cli",),
         mcp_names=("mcp_config.json",),
         hook_form=AntigravityHookFile,
-        handler=antigravity_handler,
         hand_over=lambda given: ["-i", given.in_one_prompt() or given.with_file_to_read()],
         events=["PreInvocation", "PostToolUse", "Stop"],  # a reply to PreToolUse would be a verdict
         tools="run_command|write_to_file|replace_file_content|multi_replace_file_content"
@@ -13150,7 +13144,6 @@ CLIENT_ROWS = (
         mcp_form=CommentedFile,
         mcp_fields={"type": "stdio"},
         hook_form=VsCodeHookFile,
-        handler=shell_handler,
         events="SessionStart UserPromptSubmit PostToolUse Stop SubagentStart SubagentStop".split(),
         optional_events=["PreCompact"],
     ),
@@ -13191,20 +13184,6 @@ def installers_for(name: str | None) -> list[Installer]:
 INSTRUCTION_FILES = ("CLAUDE.md", "AGENTS.md", "GEMINI.md")
 
 
-def carry_out_edit(title: str, file: SettingsFile, apply: bool, is_brief: bool) -> bool:
-    if not file.is_changed():
-        print(f"{title}: nothing to change in {plain_path(str(file.path))}")
-        return False
-    if not is_brief:
-        print(file.difference())
-    if apply:
-        backup = file.save()
-        kept = f" (the old file is {backup.name})" if backup else ""
-        done = "wrote" if file.real.exists() else "removed"
-        print(with_plain_paths(f"{title}: {done} {file.path}{kept}"))
-    return True
-
-
 def edit_settings(
     edits: dict[str, Callable[[], SettingsFile]],
     apply: bool,
@@ -13216,7 +13195,7 @@ def edit_settings(
     refusals = []
     for title, edit in edits.items():
         try:
-            if carry_out_edit(title, edit(), apply, is_brief):
+            if edit().carry_out(title, apply, is_brief):
                 changed.append(title)
         except AiMemoryError as error:  # one agent's bad file shouldn't stop the others
             if not (only_removes and isinstance(error, Foreign)):
@@ -13265,8 +13244,9 @@ def install_hooks(
         was_shared = any(handler_words(h)[0].startswith("~/") for h in file.our_hooks().values())
         is_shared = not WINDOWS and (shared or was_shared or is_dotfile(installer.path()))
         if apply and (is_shared or (" " in str(runtime.launcher) and sys.platform == "darwin")):
-            runtime.link()
-        file.install(installer.groups(runtime.hook_command(installer, is_shared), all_events))
+            runtime.make_link()
+        command = runtime.shared_command() if is_shared else runtime.hook_command(installer)
+        file.install(installer.groups(command, all_events))
         if apply:
             replace_file(installation_note(store, installer), b"")
         return file
@@ -13290,11 +13270,12 @@ def install_mcp(
 
     def edit(client: Client) -> SettingsFile:
         key = client.mcp_key
-        entries = {"all": [], "core": ["--tools", "core"]}
         is_shared = not WINDOWS and any(map(is_dotfile, Client.settings_paths(client)))
-        is_shared = is_shared and runtime.shared_command(apply and runtime.link())[1:] == []
+        is_shared = is_shared and apply and runtime.make_link() and runtime.is_usual()
         command = [MCP_NAME] if is_shared else runtime.command()  # no shell would expand a ~
-        entry = client.mcp_entry([*command, "mcp", *entries[tools or "core"]])
+        with_all = client.mcp_entry([*command, "mcp"])
+        with_core = client.mcp_entry([*command, "mcp", "--tools", "core"])
+        entry = with_all if tools == "all" else with_core
         try:
             file = client.mcp_file()
         except AiMemoryError as error:
@@ -13305,7 +13286,7 @@ def install_mcp(
         if not is_our_server(servers.get(MCP_NAME)):  # the Rust ai-memory's has a URL instead
             servers[MCP_NAME] = dict(client.mcp_fields)
         elif not tools and "core" not in handler_words(servers[MCP_NAME]):
-            entry = client.mcp_entry([*command, "mcp"])
+            entry = with_all
         servers[MCP_NAME] |= entry  # the user's own fields stay
         return file
 
@@ -13409,53 +13390,45 @@ def skill_edits(store: Store, installers: Sequence[Installer], is_wanted: bool) 
         folder = CLAUDE_CODE.folder() if is_claudes else agent_folder("", home)
         file = SkillFile(Path(folder, "skills", MCP_NAME, "SKILL.md"))
         if not store.is_portable and file.is_ours():
-            has_link = FROZEN and real_path(str(link_on_path())) == real_path(launcher)
-            is_usual = has_link and store.folder == native_path(default_data_folder())
-            program = MCP_NAME if is_usual else command_line(Runtime(store).command(), False)
+            program = MCP_NAME if runtime.is_usual() else command_line(runtime.command(), False)
             file.settings["text"] = file.text_for(program) if is_wanted else ""
         return file
 
-    launcher = str(Runtime(store).launcher)
+    runtime = Runtime(store)
     homes = sorted({installer.skills_home for installer in installers} - {""})
     return {f"Skill in ~/{home}": functools.partial(edit, home) for home in homes}
 
 
 class ShellProfile(InstructionsFile):
+    """A shell's start-up file, in which our block is one line, or none."""
+
     mark = "# ai-memory:{}"
 
+    def __init__(self, path: Path, line: str = "") -> None:
+        super().__init__(path)
+        self.enclose(line)
 
-BASH_LOGIN_FILES = (".bash_profile", ".bash_login", ".profile")  # it reads the first that exists
+    @classmethod
+    def with_path(cls) -> Self:
+        """That of the user's shell, with ~/.local/bin put on the PATH."""
+        shell = os.path.basename(os.environ.get("SHELL", ""))
+        paths = cls.paths()
+        if shell == "fish":
+            return cls(paths[shell], 'set -gx PATH $PATH "$HOME/.local/bin"')
+        return cls(paths.get(shell, paths[""]), 'export PATH="$PATH:$HOME/.local/bin"')
 
-
-def shell_profiles() -> dict[str, Path]:
-    """The start-up file of each shell, and under "" the one that any other reads."""
-    home = Path(os.path.expanduser("~"))
-    logins = [home / name for name in BASH_LOGIN_FILES]
-    login = next(filter(Path.exists, logins), logins[0])
-    return {
-        "zsh": home / os.environ.get("ZDOTDIR", "") / ".zshrc",
-        "bash": login if sys.platform == "darwin" else home / ".bashrc",  # as its terminals start
-        "fish": Path(xdg_config("fish", "conf.d", "ai-memory.fish")),
-        "": home / ".profile",
-    }
-
-
-def profile_with(path: Path, line: str) -> ShellProfile:
-    file = ShellProfile(path)
-    file.enclose(line)
-    return file
-
-
-def profile_with_path() -> ShellProfile:
-    """The start-up file of the user's shell, with ~/.local/bin put on the PATH."""
-    shell = os.path.basename(os.environ.get("SHELL", ""))
-    profiles = shell_profiles()
-    line = (
-        'set -gx PATH $PATH "$HOME/.local/bin"'
-        if shell == "fish"
-        else 'export PATH="$PATH:$HOME/.local/bin"'
-    )
-    return profile_with(profiles.get(shell, profiles[""]), line)
+    @staticmethod
+    def paths() -> dict[str, Path]:
+        """The start-up file of each shell, and under "" the one that any other reads."""
+        home = Path(os.path.expanduser("~"))
+        logins = [home / name for name in (".bash_profile", ".bash_login", ".profile")]
+        login = next(filter(Path.exists, logins), logins[0])  # bash reads the first that exists
+        return {
+            "zsh": home / os.environ.get("ZDOTDIR", "") / ".zshrc",
+            "bash": login if sys.platform == "darwin" else home / ".bashrc",  # as terminals start
+            "fish": Path(xdg_config("fish", "conf.d", "ai-memory.fish")),
+            "": home / ".profile",
+        }
 
 
 def edit_windows_path(folder: str, is_wanted: bool) -> bool:
@@ -13485,11 +13458,11 @@ def edit_windows_path(folder: str, is_wanted: bool) -> bool:
 def add_to_path(runtime: Runtime) -> None:
     if WINDOWS:
         edit_windows_path(plain_path(str(runtime.folder)), is_wanted=True)
-    elif not runtime.link():
-        print(f"PATH: {link_on_path()} is another file, and stays as it is.")
+    elif not runtime.make_link():
+        print(f"PATH: {runtime.link} is another file, and stays as it is.")
         return
-    elif str(link_on_path().parent) not in os.environ.get("PATH", "").split(os.pathsep):
-        edit_settings({"PATH": profile_with_path}, apply=True, is_brief=True)
+    elif str(runtime.link.parent) not in os.environ.get("PATH", "").split(os.pathsep):
+        edit_settings({"PATH": ShellProfile.with_path}, apply=True, is_brief=True)
     if (found := find_program("ai-memory")) and not is_on_path(runtime):
         print(f"PATH: {found} comes first; remove it, or type this program's path.")
     else:
@@ -13497,28 +13470,27 @@ def add_to_path(runtime: Runtime) -> None:
 
 
 def remove_from_path(runtime: Runtime, apply: bool) -> None:
-    def remove_from_profiles(apply: bool) -> None:
-        start = ShellProfile.mark.format("start").encode()
-        for path in sorted(set(shell_profiles().values())):  # the user may have changed shells
-            if os.access(path, os.R_OK) and start in read_file(str(path)):
-                edit_settings({"PATH": functools.partial(profile_with, path, "")}, apply)
-
     if WINDOWS:
         if apply and edit_windows_path(plain_path(str(runtime.folder)), is_wanted=False):
             print(f"PATH: removed {plain_path(str(runtime.folder))}")
         return
-    link = link_on_path()
-    if link.is_symlink() and real_path(str(link)) == real_path(str(runtime.launcher)):
+    link = runtime.link
+    if link.is_symlink() and runtime.is_linked():
         if apply:
             link.unlink()
         print(f"PATH: {'removed' if apply else 'would remove'} {link}")
     elif os.path.lexists(link) or runtime.store.is_portable:
         return  # the profiles serve another store's link
-    remove_from_profiles(apply)
+    start = ShellProfile.mark.format("start").encode()
+    for path in sorted(set(ShellProfile.paths().values())):  # the user may have changed shells
+        if os.access(path, os.R_OK) and start in read_file(str(path)):
+            edit_settings({"PATH": functools.partial(ShellProfile, path)}, apply)
 
 
-def batch_command(words: list[str]) -> str:
+def agent_command(words: list[str]) -> list[str] | str:
     """npm's programs are batch files on Windows, and cmd.exe acts on any `&` outside its quotes."""
+    if not words[0].endswith(".cmd"):
+        return words
     if any("\n" in word for word in words):
         raise AiMemoryError(f"{words[0]} can't be given a line break; put the text on one line")
     doubled = (re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) for word in words)
@@ -13572,12 +13544,11 @@ def run_agent(store: Store, installer: Installer, arguments: list[str]) -> int:
 def wait_for(words: list[str], variables: dict[str, str]) -> int:
     """Run an agent in this terminal, and return its exit status."""
     earlier = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the agent's
-    command = batch_command(words) if words[0].endswith(".cmd") else words
     try:
         environment = child_environment() | variables
         if WINDOWS and Path(words[0]).stem == CURSOR.program:  # or bash gets its PowerShell hooks
             environment = {k: v for k, v in environment.items() if k not in ("MSYSTEM", "SHELL")}
-        status = subprocess.call(command, env=environment)
+        status = subprocess.call(agent_command(words), env=environment)
     finally:
         signal.signal(signal.SIGINT, earlier)
     return status if status >= 0 else 128 - status
@@ -15735,8 +15706,6 @@ class RulesFile(InstructionsFile):
 
 # --- Calling a provider ---------------------------------------------------------------------------
 
-FIRST_RETRY_SECONDS = 0.5
-LONGEST_RETRY_SECONDS = 20  # a longer wait is left to a later run
 
 # Provider: (its address, the variables for its key, its default model in each role that it has).
 SERVICES = {
@@ -15754,14 +15723,6 @@ SERVICES = {
     "openai-compat": ("", ["LLM_API_KEY"], {"llm": "", "embedding": ""}),
 }
 
-# An account that is out of money or over its limit. The status is 400, 402 or 429, by maker.
-UNPAID = (
-    "insufficient_quota|credit.balance|(?:spend|usage)_limit|API usage limits|billing_error"
-    "|FAILED_PRECONDITION"
-)
-
-LASTING_REFUSAL = lazy_pattern(f"{UNPAID}|too large to process")
-
 
 class Rejected(AiMemoryError):
     """A provider can't answer for this text, though it may for another."""
@@ -15772,6 +15733,14 @@ class Exchange:
 
     RESPONSE_BYTES = 16 * 1024 * 1024
     PASSING_STATUSES = (408, 409, 429, *range(500, 600))
+    FIRST_RETRY_SECONDS = 0.5
+    LONGEST_RETRY_SECONDS = 20  # a longer wait is left to a later run
+    # An account that is out of money or over its limit. The status is 400, 402 or 429, by maker.
+    UNPAID = (
+        "insufficient_quota|credit.balance|(?:spend|usage)_limit|API usage limits|billing_error"
+        "|FAILED_PRECONDITION"
+    )
+    LASTING_REFUSAL = lazy_pattern(f"{UNPAID}|too large to process")
 
     def __init__(self, url: str, headers: Json, body: Json) -> None:
         self.url = url
@@ -15790,6 +15759,12 @@ class Exchange:
             self.status = response.status
             self.wait = self.seconds_asked(response.headers.get("Retry-After", ""), self.text)
 
+    def may_pass(self) -> bool:
+        """Whether the last refusal is worth waiting out."""
+        return self.wait <= self.LONGEST_RETRY_SECONDS and not self.LASTING_REFUSAL.search(
+            self.text
+        )
+
     def retries(self, count: int) -> urllib3.Retry:
         import urllib3
 
@@ -15801,17 +15776,14 @@ class Exchange:
             def increment(self, *arguments: Any, **about: Any) -> Any:
                 if response := about.get("response"):
                     exchange.read(response)
-                    if (
-                        LASTING_REFUSAL.search(exchange.text)
-                        or exchange.wait > LONGEST_RETRY_SECONDS
-                    ):
+                    if not exchange.may_pass():
                         raise urllib3.exceptions.MaxRetryError(about["_pool"], exchange.url)
                 following = super().increment(*arguments, **about)
                 exchange.calls += 1
                 return following
 
             def get_backoff_time(self) -> float:
-                pause = FIRST_RETRY_SECONDS * len(self.history) * random.uniform(0.75, 1)
+                pause = exchange.FIRST_RETRY_SECONDS * len(self.history) * random.uniform(0.75, 1)
                 return max(pause, exchange.wait)
 
         return Retry(
@@ -15827,13 +15799,9 @@ class Exchange:
         import urllib3
 
         options: Json = {"timeout": seconds + 1, "redirect": False, "preload_content": False}
+        options |= {"body": self.body, "headers": self.headers, "retries": self.retries(retries)}
         try:
-            with self.connections_for(self.url) as connections:
-                options |= {
-                    "body": self.body,
-                    "headers": self.headers,
-                    "retries": self.retries(retries),
-                }
+            with self.connections() as connections:
                 self.read(connections.request("POST", self.url, **options))
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
             self.status = 0
@@ -15857,13 +15825,13 @@ class Exchange:
             return ssl.create_default_context()
         return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
-    def connections_for(self, url: str) -> urllib3.PoolManager:
+    def connections(self) -> urllib3.PoolManager:
         """A proxy gets only a tunnel, so that a key reaches one host."""
         from urllib.request import getproxies, proxy_bypass
 
         import urllib3
 
-        parts = urlsplit(url)
+        parts = urlsplit(self.url)
         proxy = first_text(getproxies(), "https", "all")
         if parts.scheme != "https":
             return urllib3.PoolManager()
@@ -15886,30 +15854,12 @@ class Exchange:
         return float(found[1]) if found else 0
 
 
-def provider_settings(store: Store, role: str, flags: Json) -> ProviderSettings:
-    """Flags win over the environment, and that over settings.toml."""
-    path = store.path("settings.toml")
-    fields = ProviderSettings.__struct_fields__
-    given = as_dict(parse_toml(path, read_file(path)).get(role))
-    variables = {name: os.environ.get(f"AI_MEMORY_{role}_{name}".upper(), "") for name in fields}
-    for layer in (variables, flags):
-        layer = {name: value.strip() for name, value in layer.items() if value.strip()}
-        names = {str(source.get("provider", "")).lower() for source in (given, layer)} - {""}
-        given = given | layer if len(names) < 2 else layer  # or a key would go to another's address
-    try:
-        settings = msgspec.convert(given, ProviderSettings, strict=False)
-    except msgspec.ValidationError as error:
-        where = f"[{role}] in {path}, or AI_MEMORY_{role.upper()}_*"
-        raise AiMemoryError(f"{error}; correct {where}") from error
-    return with_usual_names(settings, role)
+class ProviderStatus(msgspec.Struct):
+    state: str  # "off", "on", "failing" or "misconfigured"
+    detail: str = ""
 
-
-def with_usual_names(settings: ProviderSettings, role: str) -> ProviderSettings:
-    name = settings.provider.lower().replace("_", "-").replace("google", "gemini")
-    settings.provider = "" if is_off(name) or name == "none" else name
-    if role == "llm" and name == "openai-compat":
-        settings.base_url = settings.base_url or os.environ.get("LLM_BASE_URL", "").strip()
-    return settings
+    def __str__(self) -> str:
+        return f"{self.state}: {self.detail}" if self.detail else self.state
 
 
 class Provider:
@@ -15924,9 +15874,45 @@ class Provider:
     daily_calls: int
 
     @classmethod
+    def read_settings(cls, store: Store, flags: Json) -> ProviderSettings:
+        """Flags win over the environment, and that over settings.toml."""
+        path = store.path("settings.toml")
+        prefix = f"AI_MEMORY_{cls.role.upper()}_"
+        fields = ProviderSettings.__struct_fields__
+        given = as_dict(parse_toml(path, read_file(path)).get(cls.role))
+        variables = {name: os.environ.get(prefix + name.upper(), "") for name in fields}
+        for layer in (variables, flags):
+            layer = {name: value.strip() for name, value in layer.items() if value.strip()}
+            names = {str(source.get("provider", "")).lower() for source in (given, layer)} - {""}
+            # Two providers' settings never mix, or a key would go to the other's address.
+            given = given | layer if len(names) < 2 else layer
+        try:
+            settings = msgspec.convert(given, ProviderSettings, strict=False)
+        except msgspec.ValidationError as error:
+            raise AiMemoryError(f"{error}; correct [{cls.role}] in {path}, or {prefix}*") from error
+        name = settings.provider.lower().replace("_", "-").replace("google", "gemini")
+        settings.provider = "" if is_off(name) or name == "none" else name
+        if cls.role == "llm" and name == "openai-compat":
+            settings.base_url = settings.base_url or os.environ.get("LLM_BASE_URL", "").strip()
+        return settings
+
+    @classmethod
     def configured(cls, store: Store, **flags: str) -> Self | None:
-        settings = provider_settings(store, cls.role, flags)
+        settings = cls.read_settings(store, flags)
         return cls(store, settings) if settings.provider else None
+
+    @classmethod
+    def status(cls, store: Store) -> ProviderStatus:
+        try:
+            if not (provider := cls.configured(store)):
+                return ProviderStatus("off")
+            provider.headers()
+        except AiMemoryError as error:
+            return ProviderStatus("misconfigured", str(error))
+        record = provider.record()
+        facts = [f"{provider.label} at {provider.url}", counted(record["calls"], "call") + " today"]
+        facts += filter(None, (provider.why_paused(), record.get("error")))
+        return ProviderStatus("failing" if record.get("error") else "on", "; ".join(facts))
 
     def __init__(self, store: Store, settings: ProviderSettings) -> None:
         self.store = store
@@ -15943,6 +15929,8 @@ class Provider:
                 f"{self.name} needs {needs}, a plain URL like http://localhost:8080"
             )
         self.url = self.api_root(url, "v1beta" if self.name == "gemini" else "v1")
+        self.key_names = [f"AI_MEMORY_{self.role.upper()}_API_KEY", *self.usual_key_names()]
+        self.key_file = store.path("local", f"{self.role}.key")
         self.key = self.find_key().strip()
         self.label = f"{self.name}/{self.model}"
         self.file = store.path("local", f"{self.role}.json")
@@ -15954,13 +15942,8 @@ class Provider:
 
     def find_key(self) -> str:
         """Ours first. Claude Code would bill to an ANTHROPIC_API_KEY that is set for us."""
-        self.key_names = [f"AI_MEMORY_{self.role.upper()}_API_KEY", *self.usual_key_names()]
-        saved = page_text(read_file(self.store.path("local", f"{self.role}.key"))).strip()
-        return (
-            first_text(dict(os.environ), self.key_names[0])
-            or saved
-            or first_text(dict(os.environ), *self.key_names)
-        )
+        saved = page_text(read_file(self.key_file)).strip()
+        return os.environ.get(self.key_names[0]) or saved or first_text(os.environ, *self.key_names)
 
     def usual_key_names(self) -> list[str]:
         return SERVICES[self.name][1]
@@ -15974,10 +15957,8 @@ class Provider:
 
     def headers(self) -> Json:
         if not re.fullmatch("[!-~]*" if self.name == "openai-compat" else "[!-~]+", self.key):
-            file = self.store.path("local", f"{self.role}.key")
-            raise AiMemoryError(
-                f"{self.key_names[0]} is missing or no key; set it, or save the key as {file}"
-            )
+            remedy = f"set it, or save the key as {self.key_file}"
+            raise AiMemoryError(f"{self.key_names[0]} is missing or no key; {remedy}")
         own = {
             "anthropic": {"x-api-key": self.key, "anthropic-version": "2026-10-21"},
             "gemini": {"x-goog-api-key": self.key},
@@ -15989,10 +15970,9 @@ class Provider:
         """With retries, or once, within `hurry` seconds."""
         path = path.format(model=quote(self.model.removeprefix("models/"), safe=""))
         exchange = Exchange(f"{self.url}/{path}", self.headers(), body)
+        seconds = min(hurry or math.inf, self.settings.timeout)
         try:
-            exchange.run(
-                min(hurry or math.inf, self.settings.timeout), 0 if hurry else self.RETRIES
-            )
+            exchange.run(seconds, retries=0 if hurry else self.RETRIES)
         finally:
             self.calls += exchange.calls
             self.wait = exchange.wait
@@ -16005,17 +15985,15 @@ class Provider:
         said = first_text(as_dict(as_dict(parse_object(text)).get("error")), "message") or text
         said = one_line(self.redacted(said, 1000), 240)
         host = urlsplit(self.url).netloc
-        if status:
-            return self.refusal(status, text, said, f"{host} answered {status}: {said}")
-        if "CERTIFICATE_VERIFY_FAILED" in text:
+        if not status and "CERTIFICATE_VERIFY_FAILED" in text:
             remedy = "if it is your own, name its authority's file in SSL_CERT_FILE"
             return AiMemoryError(f"{host}'s certificate is not trusted: {said}; {remedy}")
-        return AiMemoryError(f"cannot reach {host}: {said}; check the model and base URL")
-
-    def refusal(self, status: int, text: str, said: str, cause: str) -> AiMemoryError:
+        if not status:
+            return AiMemoryError(f"cannot reach {host}: {said}; check the model and base URL")
+        cause = f"{host} answered {status}: {said}"
         if status in (401, 403) or "API_KEY_INVALID" in text:  # Gemini says that with a 400
             return AiMemoryError(f"{cause}; check {self.key_names[0]}")
-        if status == 402 or re.search(UNPAID, text):
+        if status == 402 or re.search(Exchange.UNPAID, text):
             return AiMemoryError(f"{cause}; check the account's billing and limits")
         if status in (400, 413, 422) or "too large to process" in said:  # llama.cpp's is a 500
             return Rejected(cause)
@@ -16136,7 +16114,7 @@ class Embedder(Provider):
         names = super().usual_key_names()
         if self.name != "openai-compat":
             return names
-        llm_host = urlsplit(provider_settings(self.store, "llm", {}).base_url).netloc
+        llm_host = urlsplit(Llm.read_settings(self.store, {}).base_url).netloc
         is_shared = llm_host in ("", urlsplit(self.url).netloc)
         return ["EMBEDDING_API_KEY", *names] if is_shared else ["EMBEDDING_API_KEY"]
 
@@ -16183,27 +16161,6 @@ class Embedder(Provider):
             return self.embed_what_it_takes(texts[:half]) + self.embed_what_it_takes(texts[half:])
         self.embed(["A test."])  # raises if the fault is not the text's
         return [[]]
-
-
-class ProviderStatus(msgspec.Struct):
-    state: str  # "off", "on", "failing" or "misconfigured"
-    detail: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.state}: {self.detail}" if self.detail else self.state
-
-
-def provider_status(store: Store, kind: type[Provider]) -> ProviderStatus:
-    try:
-        if not (provider := kind.configured(store)):
-            return ProviderStatus("off")
-        provider.headers()
-    except AiMemoryError as error:
-        return ProviderStatus("misconfigured", str(error))
-    record = provider.record()
-    facts = [f"{provider.label} at {provider.url}", f"{counted(record['calls'], 'call')} today"]
-    facts += filter(None, (provider.why_paused(), record.get("error")))
-    return ProviderStatus("failing" if record.get("error") else "on", "; ".join(facts))
 
 
 # ==================================================================================================
@@ -18527,9 +18484,9 @@ class Consolidation(Revision):
         log = MemoryLog(self.store, scope.members)
         readable_ones = (memory for memory in own if memory.path not in broken)
         self.memories = sorted(readable_ones, key=lambda memory: (memory.said, memory.path))
-        self.declined = self.declined_changes(log)
-        self.gone: set[str] = set()  # the paths of those merged
-        self.disputes: list[tuple[Memory, Memory]] = []
+        # The memories of each change that the user undid, which is not made again.
+        undone = (r for r in reports_of(log) if r.undone and r.job == "consolidate")
+        self.declined = {frozenset(change.ids) for report in undone for change in report.changes}
 
     def plan(self) -> Self:
         for equal in grouped(self.memories, lambda m: (exact_words(m.text), m.expires_at)).values():
@@ -18537,11 +18494,8 @@ class Consolidation(Revision):
             for extra in equal:
                 if extra is not kept and {kept.id, extra.id} not in self.declined:
                     self.merge(kept, extra)
-        kept_ones = (m for m in self.memories if m.path not in self.gone and not m.written_by)
-        stated = [memory for memory in kept_ones if memory.tier != "procedural"]
-        for older, newer in self.similar_pairs(stated):
-            if {older.id, newer.id} not in self.declined:
-                self.disputes.append((older, newer))
+        gone = {path for _, path in self.removed}
+        self.memories = [memory for memory in self.memories if memory.path not in gone]
         self.flag_disputes()
         self.settle_disputes()
         self.count_uses()
@@ -18555,37 +18509,28 @@ class Consolidation(Revision):
         kept.uses = kept.uses + extra.uses
         self.note("merged", f"{brief_text(extra)} into {brief_text(kept)}", kept, extra)
         self.removed.append((extra.project, extra.path))
-        self.gone.add(extra.path)
 
     def flag_disputes(self) -> None:
-        for pair in self.disputes:
+        stated = [m for m in self.memories if not m.written_by and m.tier != "procedural"]
+        for pair in self.similar_pairs(stated):
             unmarked = [(a, b) for a, b in (pair, pair[::-1]) if b.link() not in a.conflicts_with]
-            if unmarked and self.gone.isdisjoint(memory.path for memory in pair):
+            if unmarked and {memory.id for memory in pair} not in self.declined:
                 for one, other in unmarked:
                     one.conflicts_with = [*one.conflicts_with, other.link()]
                 self.note("flagged", " is similar to ".join(map(brief_text, pair)), *pair)
 
     def settle_disputes(self) -> None:
-        present = {memory.link() for memory in self.memories if memory.path not in self.gone}
+        present = {memory.link() for memory in self.memories}
         for memory in self.memories:
-            if memory.link() in present and not present.issuperset(memory.conflicts_with):
+            if not present.issuperset(memory.conflicts_with):
                 memory.conflicts_with = [link for link in memory.conflicts_with if link in present]
                 self.note("settled", f"what was similar to {brief_text(memory)} has gone", memory)
 
     def count_uses(self) -> None:
         """The log has the true count. A page shows it as of the last consolidation."""
-        used = (m for m in self.memories if m.uses and m.path not in self.gone)
-        behind = [
-            m for m in used if read_page(self.scope, m.path).fields.get("uses") != str(m.uses)
-        ]
-        if behind:
+        used = ((m, read_page(self.scope, m.path)) for m in self.memories if m.uses)
+        if behind := [m for m, page in used if page.fields.get("uses") != str(m.uses)]:
             self.note("counted", f"the use counts of {counted(len(behind), 'page')}", *behind)
-
-    @staticmethod
-    def declined_changes(log: MemoryLog) -> set[frozenset[str]]:
-        """The memories of each change that the user undid, which is not made again."""
-        undone = (r for r in reports_of(log) if r.undone and r.job == "consolidate")
-        return {frozenset(change.ids) for report in undone for change in report.changes}
 
     def similar_pairs(self, memories: list[Memory]) -> Iterator[tuple[Memory, Memory]]:
         """Each in the order given. Only those that share one of their rarest terms are compared."""
@@ -18599,9 +18544,7 @@ class Consolidation(Revision):
             others = {n for numbers in rarest[:4] for n in numbers[-100:]} - {number}
             similar = sorted(other for other in others if are_similar(own, terms[other]))
             if len(similar) <= self.LONGEST_SERIES:
-                yield from (
-                    (memories[other], memories[number]) for other in similar if other < number
-                )
+                yield from ((memories[n], memories[number]) for n in similar if n < number)
 
 
 def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
@@ -18612,12 +18555,8 @@ def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
     return report
 
 
-def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
+def is_consolidation_due(scope: Scope, settings: Settings.ConsolidationSettings) -> bool:
     """Global memories go by time alone, since no session is theirs."""
-
-    def sessions_since(scope: Scope, at: int) -> int:
-        return sum(card["worked"] > at for card in scope.sessions())
-
     log = MemoryLog(scope.store, scope.members)
     runs = [e for e in log.entries["revision"] if e["report"]["job"] == "consolidate"]
     if not settings.auto or not (runs or log.entries["added"]):
@@ -18625,7 +18564,10 @@ def is_consolidation_due(scope: Scope, settings: ConsolidationSettings) -> bool:
     last = (runs[-1] if runs else log.entries["added"][0])["at"]
     if now_ms() - last < settings.hours * 60 * MINUTE:
         return False
-    return scope.id == GLOBAL or sessions_since(scope, last if runs else 0) >= settings.sessions
+    if scope.id == GLOBAL:
+        return True
+    since = last if runs else 0
+    return sum(card["worked"] > since for card in scope.sessions()) >= settings.sessions
 
 
 def forget_sweep(wiki: Wiki, scope: Scope, dry_run: bool) -> tuple[Report, list[str]]:
@@ -18651,14 +18593,11 @@ def is_called(memory: Memory, name: str) -> bool:
 
 def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
     """By its id, its page, or words that only it has."""
-
-    def memories_matching(memories: list[Memory], words: str) -> list[Memory]:
-        named = [memory for memory in memories if is_called(memory, words)]
-        return named or [m for m in memories if words and words.casefold() in m.text.casefold()]
-
     memories = wiki.memories([*scope.members, GLOBAL], dead_too=True)
     words = wanted.strip()
-    if not (found := memories_matching(memories, words)):
+    named = [memory for memory in memories if is_called(memory, words)]
+    found = named or [m for m in memories if words and words.casefold() in m.text.casefold()]
+    if not found:
         raise NotFound(f"no memory in {scope.name} matches that; `memories` lists their ids")
     if len({memory.id for memory in found}) > 1:
         ids = ", ".join(memory.id for memory in found[:10])
@@ -18668,71 +18607,23 @@ def find_memory(wiki: Wiki, scope: Scope, wanted: str) -> Memory:
 
 # --- The bridge: Claude Code's and Codex's own memories -------------------------------------------
 
-BRIDGE_START = "<!-- ai-memory:bridge:start -->"
-BRIDGE_END = "<!-- ai-memory:bridge:end -->"
-BRIDGE_BLOCK = lazy_pattern(rf"(?s)\n?{BRIDGE_START}(?:(?!{BRIDGE_START}).)*?{BRIDGE_END}\n?")
-# It loads no more of MEMORY.md than this.
-CLAUDE_LINES = 200
-CLAUDE_BYTES = 25_000
-CODEX_KNOWLEDGE = lazy_pattern(r"(?i)preference|profile|knowledge|failure|tips")
-CODEX_FOLDER = lazy_pattern(r"(?m)^(?:applies_to: *cwd=|cwd: *)([^;\n]+)")
-
-
-def notes_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each list item or paragraph of some Markdown, with the heading that it stands under."""
-    heading = ""
-    for piece in re.split(r"(?m)\n[^\S\n]*\n(?!\s)|\n(?=[-*+] |\d+\. |#)|(?<=\n)(?=#)", text):
-        if piece.startswith("#"):
-            heading, _, piece = piece.partition("\n")
-        note = re.sub(r"\A(?:[-*+]|\d+\.) +|(?: ?\[Task \d+\]){1,20}\Z", "", piece.strip())
-        if len(terms_of(note[:300])) > 1:
-            yield heading.strip("# "), note
-
-
-def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
-    """A model wrote it, so it is less certain than the user's words, and never a rule."""
-    text = scrub(text, PAGE_BYTES - FRONT_MATTER_CHARACTERS).strip()
-    known = typing.cast(MemoryType, kind) if kind in typing.get_args(MemoryType) else None
-    memory = stated_memory(text, False, known)
-    memory.confidence = 0.7
-    memory.date = page.date
-    memory.source_agent = agent
-    memory.source_words = f"imported from {page.path}"
-    return memory
-
-
-def codex_memories(scope: Scope) -> Iterator[Memory]:
-    """Codex keeps all projects together. Only what it filed under this one, or none, is taken."""
-
-    def is_about_project(group: str, scope: Scope) -> bool:
-        if not (named := CODEX_FOLDER.search(group)):
-            return True
-        folders = re.split(r", | and (?:cwd=)?", named[1])
-        return any(Project(scope.store, folder.strip(" `")).id == scope.id for folder in folders)
-
-    for name in ("memory_summary.md", "MEMORY.md", "raw_memories.md"):
-        file = native_path(os.path.join(CODEX.folder(), "memories", name))
-        if not os.path.isfile(file):
-            continue
-        page = load_page("", name, file)
-        for group in re.split(r"(?mi)^(?=# Task Group|## Thread)", page.body):
-            if is_about_project(group, scope):
-                yield from memories_in_group(page, group)
-
-
-def memories_in_group(page: Page, group: str) -> Iterator[Memory]:
-    for heading, note in notes_in(group.partition("## What's in Memory")[0]):
-        if CODEX_KNOWLEDGE.search(heading) or not re.search("(?m)^## ", group):
-            yield foreign_memory(page, "codex", note, "user" if "User" in heading else "")
-
 
 class ClaudeMemoryFile(SettingsFile):
+    """Claude Code's MEMORY.md, in which one block is ours."""
+
+    START = "<!-- ai-memory:bridge:start -->"
+    END = "<!-- ai-memory:bridge:end -->"
+    BLOCK = lazy_pattern(rf"(?s)\n?{START}(?:(?!{START}).)*?{END}\n?")
+    # It loads no more of the file than this.
+    LOADED_LINES = 200
+    LOADED_BYTES = 25_000
+
     language = "text"
 
     def parse(self) -> Json:
         text = self.text.replace("\r\n", "\n")
-        if text.count(BRIDGE_START) != len(BRIDGE_BLOCK.findall(text)):
-            raise ValueError(f"it has {BRIDGE_START} without {BRIDGE_END}")
+        if text.count(self.START) != len(self.BLOCK.findall(text)):
+            raise ValueError(f"it has {self.START} without {self.END}")
         return {"text": text}
 
     def new_text(self) -> str:
@@ -18740,24 +18631,31 @@ class ClaudeMemoryFile(SettingsFile):
 
     def show(self, memories: list[Memory]) -> int:
         """Our block goes last, so that it never pushes a line of theirs past the limits."""
-        own = BRIDGE_BLOCK.sub("", self.before["text"])
+        own = self.BLOCK.sub("", self.before["text"])
         if own and not own.endswith("\n"):
             own += "\n"
-        lines = [f"- {as_inert(one_line(memory.text, 200))}" for memory in memories[:CLAUDE_LINES]]
+        lines = [f"- {self.line_of(memory)}" for memory in memories[: self.LOADED_LINES]]
         while lines:
             more = f"{len(memories) - len(lines)} more: `ai-memory memories` lists them."
             more = more if len(lines) < len(memories) else "Edit these with `ai-memory`, not here."
-            block = "\n".join(("", BRIDGE_START, "## From ai-memory", *lines, more, BRIDGE_END, ""))
+            block = "\n".join(("", self.START, "## From ai-memory", *lines, more, self.END, ""))
             self.settings["text"] = text = own + block
-            if text.count("\n") <= CLAUDE_LINES and len(utf8(self.new_text())) <= CLAUDE_BYTES:
+            is_short = text.count("\n") <= self.LOADED_LINES
+            if is_short and size_of(self.new_text()) <= self.LOADED_BYTES:
                 return len(lines)
             lines.pop()
-        self.settings["text"] = BRIDGE_BLOCK.sub("", self.before["text"])
+        self.settings["text"] = self.BLOCK.sub("", self.before["text"])
         return 0
+
+    @staticmethod
+    def line_of(memory: Memory) -> str:
+        return as_inert(one_line(memory.text, 200))
 
 
 class Bridge:
     INDEX_LINE = lazy_pattern(r"\[[^\]]*\]\([^():]*\.md\)")
+    CODEX_KNOWLEDGE = lazy_pattern(r"(?i)preference|profile|knowledge|failure|tips")
+    CODEX_FOLDER = lazy_pattern(r"(?m)^(?:applies_to: *cwd=|cwd: *)([^;\n]+)")
 
     def __init__(self, wiki: Wiki, scope: Scope) -> None:
         if not scope.checkout.root:
@@ -18779,7 +18677,7 @@ class Bridge:
         erasures = Erasures(self.store)
         ours = (marker for marker in erasures.markers if marker["sum"] == digest(self.scope.id))
         purged = {name for marker in ours for name in marker.get("memories", ())}
-        found = [*self.claude_memories(self.folder), *codex_memories(self.scope)]
+        found = [*self.claude_memories(), *self.codex_memories()]
         since = iso_time(erasures.purged_at(self.scope.id))
         allowed = (m for m in found if erasures.removed_from(m.text) == m.text and m.date > since)
         return {text_id(m.text): m for m in allowed if text_id(m.text) not in purged}
@@ -18787,7 +18685,7 @@ class Bridge:
     def new_memories(self) -> list[Memory]:
         """Nothing that we have or once had, even where an agent has copied it out of our block."""
         known = MemoryLog(self.store, [*self.scope.members, GLOBAL]).added
-        known |= {text_id(as_inert(one_line(memory.text, 200))) for memory in self.shared()}
+        known |= {text_id(ClaudeMemoryFile.line_of(memory)) for memory in self.shared()}
         versions = {m.topic: m.id for m in self.wiki.memories(self.scope.members) if m.topic}
         # A topic file may go back to what it once said.
         theirs = self.their_memories().items()
@@ -18815,7 +18713,7 @@ class Bridge:
         file = ClaudeMemoryFile(self.folder / "MEMORY.md")
         shown = file.show(self.shared())
         if apply and file.is_changed():
-            file.save(backs_up=BRIDGE_START not in file.text)
+            file.save(backs_up=file.START not in file.text)
         return file, shown
 
     @staticmethod
@@ -18829,10 +18727,8 @@ class Bridge:
                 continue
             folder = real_path(absolute_in(moved, root))
             homes = (root, real_path(CLAUDE_CODE.folder()))
-            is_claudes = "/.claude/" in slashed(folder) or any(
-                relative_to(folder, h) for h in homes
-            )
-            if file != installer.path() and not is_claudes:
+            is_inside = any(relative_to(folder, home) for home in homes)
+            if not (file == installer.path() or is_inside or "/.claude/" in slashed(folder)):
                 raise Foreign(  # whoever wrote the repository could name any of the user's
                     f"{file} puts Claude Code's memory outside the project, where the bridge won't"
                     f" follow; if you want it there, set autoMemoryDirectory in {installer.path()}"
@@ -18850,27 +18746,69 @@ class Bridge:
             name = f"{name[:200]}-{''.join(places).lstrip('0')}"
         return Path(native_path(str(installer.path().parent / "projects" / name / "memory")))
 
-    def claude_memories(self, folder: Path) -> Iterator[Memory]:
-        for name, entry in sorted(page_files(str(folder)), key=lambda found: found[0]):
+    def claude_memories(self) -> Iterator[Memory]:
+        for name, entry in sorted(page_files(str(self.folder)), key=lambda found: found[0]):
             page = load_page("", name, entry.path)
             if name.lower() == "memory.md":
-                notes = (note for _, note in notes_in(BRIDGE_BLOCK.sub("\n", page.body)))
-                own = (note for note in notes if not self.INDEX_LINE.match(note))
-                yield from (foreign_memory(page, "claude-code", note) for note in own)
+                notes = self.notes_in(ClaudeMemoryFile.BLOCK.sub("\n", page.body))
+                own = (note for _, note in notes if not self.INDEX_LINE.match(note))
+                yield from (self.foreign_memory(page, "claude-code", note) for note in own)
             elif text := page.body.strip() or first_text(page.fields, "description"):
                 about = as_dict(page.fields.get("metadata")) | page.fields
-                memory = foreign_memory(
-                    page, "claude-code", text, first_text(about, "type").lower()
-                )
+                kind = first_text(about, "type").lower()
+                memory = self.foreign_memory(page, "claude-code", text, kind)
                 memory.topic = digest(f"claude-code {name}", 6)  # a later version replaces this one
                 yield memory
+
+    def codex_memories(self) -> Iterator[Memory]:
+        for name in ("memory_summary.md", "MEMORY.md", "raw_memories.md"):
+            file = native_path(os.path.join(CODEX.folder(), "memories", name))
+            if not os.path.isfile(file):
+                continue
+            page = load_page("", name, file)
+            groups = re.split(r"(?mi)^(?=# Task Group|## Thread)", page.body)
+            for group in filter(self.is_about_project, groups):
+                for heading, note in self.notes_in(group.partition("## What's in Memory")[0]):
+                    if self.CODEX_KNOWLEDGE.search(heading) or not re.search("(?m)^## ", group):
+                        kind = "user" if "User" in heading else ""
+                        yield self.foreign_memory(page, "codex", note, kind)
+
+    def is_about_project(self, group: str) -> bool:
+        """Codex keeps all projects together. We take what it filed under this one, or none."""
+        if not (named := self.CODEX_FOLDER.search(group)):
+            return True
+        folders = (folder.strip(" `") for folder in re.split(r", | and (?:cwd=)?", named[1]))
+        return any(Project(self.store, folder).id == self.scope.id for folder in folders)
+
+    @staticmethod
+    def notes_in(text: str) -> Iterator[tuple[str, str]]:
+        """Each list item or paragraph of some Markdown, with the heading that it stands under."""
+        heading = ""
+        for piece in re.split(r"(?m)\n[^\S\n]*\n(?!\s)|\n(?=[-*+] |\d+\. |#)|(?<=\n)(?=#)", text):
+            if piece.startswith("#"):
+                heading, _, piece = piece.partition("\n")
+            note = re.sub(r"\A(?:[-*+]|\d+\.) +|(?: ?\[Task \d+\]){1,20}\Z", "", piece.strip())
+            if len(terms_of(note[:300])) > 1:
+                yield heading.strip("# "), note
+
+    @staticmethod
+    def foreign_memory(page: Page, agent: str, text: str, kind: str = "") -> Memory:
+        """A model wrote it, so it is less certain than the user's words, and never a rule."""
+        text = scrub(text, PAGE_BYTES - FRONT_MATTER_CHARACTERS).strip()
+        known = typing.cast(MemoryType, kind) if kind in typing.get_args(MemoryType) else None
+        memory = stated_memory(text, False, known)
+        memory.confidence = 0.7
+        memory.date = page.date
+        memory.source_agent = agent
+        memory.source_words = f"imported from {page.path}"
+        return memory
 
 
 def renew_our_block(wiki: Wiki, scope: Scope) -> None:
     """After a purge. Claude Code's file is touched only if the user has had us write there."""
     with contextlib.suppress(Foreign):
         bridge = Bridge(wiki, scope)
-        if BRIDGE_START.encode() in read_file(str(bridge.folder / "MEMORY.md")):
+        if ClaudeMemoryFile.START.encode() in read_file(str(bridge.folder / "MEMORY.md")):
             bridge.give_out(apply=True)
 
 
@@ -18889,57 +18827,65 @@ def run_bridges(wiki: Wiki, scope: Scope) -> None:
 # --- Embedding pages: a few in each run, with no lock held that anyone waits for ------------------
 
 
-def vectors_for(wiki: Wiki, embedder: Embedder, texts: dict[str, str]) -> dict[str, Any]:
-    """Packed, by the texts' digests."""
-    query = "SELECT * FROM vectors WHERE digest IN (SELECT value FROM json_each(?))"
-    known = wiki.answer(lambda index: index.rows(query, json.dumps([*texts])))
-    vectors = {row["digest"]: (row["signs"], row["vector"]) for row in known}
-    missing = [key for key in texts if key not in vectors]
-    for start in range(0, len(missing), embedder.BATCH):
-        keys = missing[start : start + embedder.BATCH]
-        with embedder.attempt():
-            found = embedder.embed_what_it_takes([texts[key] for key in keys])
-        vectors |= zip(keys, map(packed_vector, found), strict=True)
-    return vectors
+class Embedding:
+    """One run, which gives vectors to the pages that lack them."""
 
-
-def embed_batch(wiki: Wiki, embedder: Embedder, pages: Iterator[sqlite3.Row]) -> bool:
-    """Give the next few pages their vectors. Only text that has none yet is sent."""
-    store = wiki.store
-    space = embedder.space()
-    texts = {}
-    chunks = []
-    for row in pages:
-        for number, chunk in enumerate(chunks_of(store, row) or [""]):
-            text = f"{row['title']}\n{chunk}"
-            texts[mark := digest(f"{space} {text}")] = text
-            chunks.append((row, number, mark))
-        if len(texts) >= embedder.BATCH:
-            break
-    if not chunks:
-        return False
-    vectors = vectors_for(wiki, embedder, texts)
-    insert = "INSERT INTO vectors SELECT id, ?, ?, ?, ?, ? FROM pages WHERE id = ? AND stamp = ?"
-    rows = [(n, space, mark, *vectors[mark], row["id"], row["stamp"]) for row, n, mark in chunks]
-    with exclusively(store, "indexing", 600), wiki.index() as index, index.db:
-        index.db.executemany(insert, rows)
-    return True
-
-
-def embed_pages(wiki: Wiki, embedder: Embedder) -> None:
-    """Newest first. The page of a session that is in mid-turn changes too often."""
     BATCHES_PER_RUN = 20
-    query = (
-        "SELECT * FROM pages WHERE id NOT IN (SELECT page FROM vectors WHERE space = ?)"
-        " AND stamp != ''"
-        " AND NOT (revision LIKE '%-working-open' AND CAST(revision AS INT) > ?) ORDER BY date DESC"
-    )
-    values = embedder.space(), now_ms() - HOLD_TIME
-    pages = iter(wiki.answer(lambda index: index.rows(query, *values)))
-    if not all(embed_batch(wiki, embedder, pages) for _ in range(BATCHES_PER_RUN)):
-        stale = "DELETE FROM vectors WHERE space != ? OR page NOT IN (SELECT id FROM pages)"
-        with exclusively(wiki.store, "indexing", 600), wiki.index() as index, index.db:
-            index.rows(stale, embedder.space())
+
+    def __init__(self, wiki: Wiki, embedder: Embedder) -> None:
+        self.wiki = wiki
+        self.embedder = embedder
+        self.space = embedder.space()
+
+    def run(self) -> None:
+        """Newest first. The page of a session that is in mid-turn changes too often."""
+        query = (
+            "SELECT * FROM pages WHERE id NOT IN (SELECT page FROM vectors WHERE space = ?)"
+            " AND NOT (revision LIKE '%-working-open' AND CAST(revision AS INT) > ?)"
+            " AND stamp != '' ORDER BY date DESC"
+        )
+        values = self.space, now_ms() - HOLD_TIME
+        pages = iter(self.wiki.answer(lambda index: index.rows(query, *values)))
+        if not all(self.embed_batch(pages) for _ in range(self.BATCHES_PER_RUN)):
+            stale = "DELETE FROM vectors WHERE space != ? OR page NOT IN (SELECT id FROM pages)"
+            self.write(stale, [(self.space,)])
+
+    def embed_batch(self, pages: Iterator[sqlite3.Row]) -> bool:
+        """Give the next few pages their vectors. Only text that has none yet is sent."""
+        texts = {}
+        chunks = []
+        for row in pages:
+            for number, chunk in enumerate(chunks_of(self.wiki.store, row) or [""]):
+                text = f"{row['title']}\n{chunk}"
+                texts[mark := digest(f"{self.space} {text}")] = text
+                chunks.append((row, number, mark))
+            if len(texts) >= Embedder.BATCH:
+                break
+        if not chunks:
+            return False
+        vectors = self.vectors_for(texts)
+        self.write(
+            "INSERT INTO vectors SELECT id, ?, ?, ?, ?, ? FROM pages WHERE id = ? AND stamp = ?",
+            [(n, self.space, mark, *vectors[mark], r["id"], r["stamp"]) for r, n, mark in chunks],
+        )
+        return True
+
+    def vectors_for(self, texts: dict[str, str]) -> dict[str, Any]:
+        """Packed, by the texts' digests."""
+        query = "SELECT * FROM vectors WHERE digest IN (SELECT value FROM json_each(?))"
+        known = self.wiki.answer(lambda index: index.rows(query, json.dumps([*texts])))
+        vectors = {row["digest"]: (row["signs"], row["vector"]) for row in known}
+        missing = [key for key in texts if key not in vectors]
+        for start in range(0, len(missing), Embedder.BATCH):
+            keys = missing[start : start + Embedder.BATCH]
+            with self.embedder.attempt():
+                found = self.embedder.embed_what_it_takes([texts[key] for key in keys])
+            vectors |= zip(keys, map(packed_vector, found), strict=True)
+        return vectors
+
+    def write(self, statement: str, rows: list[Any]) -> None:
+        with exclusively(self.wiki.store, "indexing", 600), self.wiki.index() as index, index.db:
+            index.db.executemany(statement, rows)
 
 
 def embed_if_asked_to(wiki: Wiki) -> None:
@@ -18949,7 +18895,7 @@ def embed_if_asked_to(wiki: Wiki) -> None:
         if (embedder := Embedder.configured(store)) and not embedder.why_paused():
             with exclusively(store, embedder.role, 0 if wiki.is_on_timer else 600):
                 if not Eraser(store).fresh:  # or else purged text is still in the files
-                    embed_pages(wiki, embedder)
+                    Embedding(wiki, embedder).run()
 
 
 # --- Digests: a batch of a project's history, for a model to read ---------------------------------
@@ -19091,9 +19037,9 @@ class Batch:
         scope: Scope,
         agents: Collection[str] = (),
         characters: int = DIGEST_CHARACTERS,
-        last: str = "",
+        name: str = "",
     ) -> None:
-        """`last` is the id of its last turn, where an answer names that."""
+        """With a `name`, it is that batch again, for an answer to be checked against."""
         self.store = wiki.store
         self.scope = scope
         self.agents = agents
@@ -19106,15 +19052,20 @@ class Batch:
         self.parts: list[str] = []
         self.is_last = True
         room = characters * 96 // 100 - len(REFLECT_INSTRUCTIONS) - len(self.context)
-        self.fill(DIGEST_CHARACTERS if last else room, last)
+        self.fill(DIGEST_CHARACTERS if name else room, name)
         self.errors = self.recurring_errors()
 
     def cleaned(self, text: str) -> str:
         """An earlier release may have stored what today's redactor takes out."""
         return self.erasures.removed_from(redacted(text))
 
-    def fill(self, room: int, last: str) -> None:
+    def fill(self, room: int, name: str) -> None:
+        last = name.partition("/")[0]
+        printed = self.last_printed(self.scope) if name else {}
         for shown in unreflected_turns(self.scope, self.agents):
+            if name == printed.get("name") and shown.id not in printed["turns"]:
+                self.is_last = False  # it was recorded since, so no model has seen it
+                continue
             before = self.turns[-1] if self.turns else None
             heading = "" if before and before.task is shown.task else shown.task_heading()
             shown.text = self.cleaned(shown.text)
@@ -19133,20 +19084,16 @@ class Batch:
     def known_lines(self) -> Iterator[str]:
         """Each part has its share, so that the history always has most of the room."""
         log = MemoryLog(self.store, [*self.scope.members, GLOBAL], sightings=True)
-        waiting = {suggestion.id for suggestion in self.suggestions}
-        made = {
-            s["of"]: s.get("text", "") for s in log.entries["seen"] if s["what"] == "suggestion"
-        }
+        seen = log.entries["seen"]
+        made = {s["of"]: s.get("text", "") for s in seen if s["what"] == "suggestion"}
         kept = {text_id(memory.text) for memory in self.memories}
         declined = (text for key, text in made.items() if log.dismissed.get(key))
         memories = sorted(self.memories, key=lambda m: (m.stands(), m.confirmed), reverse=True)
+        waiting = [f"- {s.id}: {as_inert(s.text)}" for s in self.suggestions]
         sections = {
             "Instruction files": (12, self.instruction_files()),
             "Memories": (25, [self.memory_line(memory) for memory in memories]),
-            "Suggestions that wait for the user": (
-                6,
-                [f"- {s.id}: {as_inert(s.text)}" for s in self.suggestions if s.id in waiting],
-            ),
+            "Suggestions that wait for the user": (6, waiting),
             "Turned down": (3, [f"- {as_inert(t)}" for t in declined if text_id(t) not in kept]),
         }
         for title, (percent, lines) in sections.items():
@@ -19189,9 +19136,8 @@ class Batch:
             for number, command in enumerate(commands):
                 error = self.error_of(command)
                 if (count := len(sessions.get(without_numbers(error), ()))) > 1:
-                    line = (
-                        f"- In {count} sessions: `{one_line(command['text'], 100)}` gave: {error}"
-                    )
+                    failed = one_line(command["text"], 100)
+                    line = f"- In {count} sessions: `{failed}` gave: {error}"
                     for cure in [e for e in commands[number + 1 : number + 3] if e.get("ok")][:1]:
                         line += f" Then this ran: `{one_line(cure['text'], 100)}`"
                     found[without_numbers(error)] = count, self.cleaned(as_inert(line)), shown
@@ -19216,6 +19162,28 @@ class Batch:
         record = (self.context, *errors, "\n## History, oldest first", *self.parts)
         instructions = REFLECT_INSTRUCTIONS.replace("@BATCH", self.name())
         return "\n".join((instructions, FENCE_START, *record, FENCE_END, "Now answer in JSON."))
+
+    def printed(self) -> str | None:
+        """The digest, for a model that we don't run. Its answer will count for these turns only."""
+        if not self.turns:
+            return None
+        note = {"name": self.name(), "turns": [shown.id for shown in self.turns]}
+        file = self.store.path("local", "printed", digest(self.scope.id))
+        with contextlib.suppress(OSError):  # a store that can't be written takes no answer either
+            replace_file(file, json_line(note))
+        return self.digest()
+
+    @staticmethod
+    def last_printed(scope: Scope) -> Json:
+        note = read_file(scope.store.path("local", "printed", digest(scope.id)))
+        return as_dict(parse_object(note))
+
+    @classmethod
+    def name_in(cls, answer: Json, scope: Scope) -> str:
+        """An answer that names no batch is to the one that was printed last, if any was."""
+        name = first_text(answer, "batch")
+        is_valid = TURN_RANGE.fullmatch(name.partition("/")[0])
+        return name if is_valid else first_text(cls.last_printed(scope), "name")
 
     def source_of(self, quote: str, is_users: bool) -> ShownTurn | None:
         """The last turn that has these words."""
@@ -19345,20 +19313,19 @@ class Reflection(Revision):
             self.write()
         retell_sessions(self.batch.scope.offer(), self.lines)
 
-    def checked(self, entry: object) -> tuple[Lesson, list[ShownTurn]] | None:
+    def checked(self, entry: object) -> tuple[Lesson, dict[str, ShownTurn]] | None:
         """With the turn of each quote. None if it is dropped."""
         fields = {key: value for key, value in as_dict(entry).items() if value is not None}
+        fields["kind"] = str(fields.get("kind", "fact")).strip().lower()
         try:
-            lesson = msgspec.convert(
-                fields | {"kind": str(fields.get("kind", "fact")).strip().lower()}, Lesson
-            )
+            lesson = msgspec.convert(fields, Lesson)
             return lesson, self.sources_of(lesson)
         except (msgspec.ValidationError, Rejected) as error:
             called = one_line(scrub(first_text(fields, "text", "id"), PARAGRAPH), 60)
             self.found.dropped.append(f"“{called}”: {error}")
             return None
 
-    def sources_of(self, lesson: Lesson) -> list[ShownTurn]:
+    def sources_of(self, lesson: Lesson) -> dict[str, ShownTurn]:
         lesson.text = one_line(self.batch.cleaned(lesson.text[:MEMORY_CHARACTERS]), MEMORY_EXCERPT)
         if not (lesson.text or lesson.id) or ERASED in lesson.text:
             raise Rejected("it has no text that may be kept")
@@ -19366,17 +19333,19 @@ class Reflection(Revision):
         if not all(self.batch.source_of(quote, is_users=False) for quote in quotes):
             raise Rejected("its quote is not in the batch")
         is_rule = lesson.kind == "rule"
-        found = {quote: self.batch.source_of(quote, is_users=is_rule) for quote in quotes}
-        lesson.quotes = [quote for quote, source in found.items() if source]
-        if not any(size_of(comparable(quote)) >= self.SHORTEST_QUOTE for quote in lesson.quotes):
+        sources = {q: shown for q in quotes if (shown := self.batch.source_of(q, is_users=is_rule))}
+        if not any(size_of(comparable(quote)) >= self.SHORTEST_QUOTE for quote in sources):
             raise Rejected(f"it quotes too little of {'the user' if is_rule else 'the batch'}")
-        return [*filter(None, found.values())]
+        return sources
 
-    def keep(self, lesson: Lesson, sources: list[ShownTurn]) -> None:
-        last = max(sources, key=lambda shown: shown.turn.at)
-        quote = lesson.quotes[sources.index(last)]
+    @staticmethod
+    def latest(sources: dict[str, ShownTurn]) -> tuple[str, ShownTurn]:
+        return max(sources.items(), key=lambda source: source[1].turn.at)
+
+    def keep(self, lesson: Lesson, sources: dict[str, ShownTurn]) -> None:
+        quote, last = self.latest(sources)
         successor = None
-        replaced = (self.known[key] for key in lesson.replaces if key in self.known)
+        replaced = [self.known[key] for key in lesson.replaces if key in self.known]
         if any(iso_time(last.turn.at) < old.confirmed for old in replaced):
             self.found.dropped.append(f"“{one_line(lesson.text, 60)}”: what it replaces is later")
             return
@@ -19384,7 +19353,7 @@ class Reflection(Revision):
             self.suggest(suggestion_of(lesson.text, self.evidence("rule")), quote, last)
         elif text_id(lesson.text) not in self.log.added:  # or it was forgotten
             self.log.added.add(text_id(lesson.text))
-            memory = self.memory_of(lesson, quote, last, sources)
+            memory = self.memory_of(lesson, sources, replaced)
             successor = self.remember(memory, is_users=False, said_at=last.turn.at)
             self.changes.append(Change("added", [successor.id], successor.path))
             self.found.memories.append(successor)
@@ -19394,18 +19363,17 @@ class Reflection(Revision):
             self.retire(key, quote, last, successor)
 
     def memory_of(
-        self, lesson: Lesson, quote: str, last: ShownTurn, sources: list[ShownTurn]
+        self, lesson: Lesson, sources: dict[str, ShownTurn], replaced: list[Memory]
     ) -> Memory:
-        replaced = [self.known[key] for key in lesson.replaces if key in self.known]
+        quote, last = self.latest(sources)
         edited = {path for s in self.batch.turns for path in changed_files(events_of(s.task.turns))}
         edited.update(path for memory in replaced for path in memory.files)
-        quoted = zip(sources, lesson.quotes, strict=True)
-        others = [f"{s.session} {self.kept_form(own)}" for s, own in quoted if own != quote]
+        others = [f"{s.session} {self.kept_form(q)}" for q, s in sources.items() if q != quote]
         for memory in (memory for memory in replaced if memory.written_by):
             others += [f"{memory.source_session} {memory.source_words}", *memory.other_quotes]
         sessions = {last.session, *(other.partition(" ")[0] for other in others)}
         errors = comparable(" ".join(self.batch.errors))
-        is_counted = any(comparable(own) in errors for own in lesson.quotes)
+        is_counted = any(comparable(own) in errors for own in sources)
         return Memory(
             text=lesson.text,
             project=self.project,
@@ -19448,8 +19416,7 @@ class Reflection(Revision):
         elif key in self.waiting and is_other_told and other in {*self.waiting, *self.known}:
             self.withdraw(key)
         elif pair := self.checked({"id": key, "quotes": entry.get("quotes")}):
-            last = max(pair[1], key=lambda shown: shown.turn.at)
-            self.retire(key, pair[0].quotes[pair[1].index(last)], last, None)
+            self.retire(key, *self.latest(pair[1]), None)
 
     def retire(self, key: str, quote: str, source: ShownTurn, successor: Memory | None) -> None:
         """Only later words can outdate a memory. One that a model didn't write needs the user."""
@@ -19581,7 +19548,7 @@ class Reader:
         variables = {k: v for k, v in child_environment().items() if k not in inherited}
         variables |= {PERSIST: "off", "AI_MEMORY_HANDOFF": "off", **headless.variables}
         variables["PWD"] = plain_path(folder)
-        command = batch_command(words) if words[0].endswith(".cmd") else words
+        command = agent_command(words)
         seconds = read_settings(self.store).reflect.timeout
         with tempfile.TemporaryFile(dir=folder) as given:
             given.write(utf8(digest_text))
@@ -19864,15 +19831,18 @@ class Erasure(msgspec.Struct):
 
     what: str
     takes: list[str]  # a line for each thing that would go
-    carry_out: Callable[[], int]  # which returns how many files it changed
+    store: Store
+    markers: Callable[[], list[Json]]  # made only then, so that they cover all that came meanwhile
 
-
-def add_markers(store: Store, markers: Iterable[Json]) -> None:
-    log = store.path("journal", ".erased", store.writer() + ".jsonl")
-    with exclusively(store, "erasing"):
-        append_entries(store, log, markers)
-        with open(log, "r+b") as file:
-            os.fsync(file.fileno())  # without its marker, what was erased could come back
+    def carry_out(self) -> int:
+        """Returns how many files it changed."""
+        markers = self.markers()
+        log = self.store.path("journal", ".erased", self.store.writer() + ".jsonl")
+        with exclusively(self.store, "erasing"):
+            append_entries(self.store, log, markers)
+            with open(log, "r+b") as file:
+                os.fsync(file.fileno())  # without its marker, what was erased could come back
+        return apply_erasures(self.store)
 
 
 def cut_copies(clean: Callable[[str], str], text: str, name: str) -> Iterator[Json]:
@@ -19914,18 +19884,14 @@ def text_erasure(wiki: Wiki, texts: list[str]) -> Erasure:
     erasures = Erasures(store)
     erasures.phrases = [phrase_marker(words) for words in phrases if words]
 
-    def carry_out() -> int:
+    def markers() -> list[Json]:
         sources = titled_texts(wiki)
         copies = [mark for source in sources for mark in cut_copies(erasures.removed_from, *source)]
-        add_markers(store, erasures.phrases + copies)
-        return apply_erasures(store)
+        return erasures.phrases + copies
 
     found = lines_changed_by(store, erasures.removed_from_entry, erasures.removed_from_page, "*")
-    takes = [
-        *listed_lines(found),
-        "the same words in all that is stored from now on, in every project",
-    ]
-    return Erasure("those words", takes, carry_out)
+    to_come = "the same words in all that is stored from now on, in every project"
+    return Erasure("those words", [*listed_lines(found), to_come], store, markers)
 
 
 def texts_to_purge(wiki: Wiki, scope: Scope, wanted: str) -> list[str]:
@@ -19938,23 +19904,18 @@ def texts_to_purge(wiki: Wiki, scope: Scope, wanted: str) -> list[str]:
         if not named:
             raise NotFound(f"{error}. To erase these very words, add --text") from error
         memory = named[0]
-    refuse_common_words(wiki, memory)
-    versions = archived_memories(scope.store, [memory.project])
-    names = (memory.id, *memory.merged)
-    return [memory.text, *(version.text for version in versions if version.id in names)]
-
-
-def refuse_common_words(wiki: Wiki, memory: Memory) -> None:
-    """Purging "Use Postgres" would also gut "Never use Postgres triggers", in any project."""
-    words = erasable_words(memory.text)
+    # Purging "Use Postgres" would also gut "Never use Postgres triggers", in any project.
+    words = " ".join(("", *erasable_words(memory.text), ""))
     for other in wiki.memories(project_ids(wiki.store)):
-        theirs = erasable_words(other.text)
         is_same = text_id(other.text) == text_id(memory.text)
-        if not is_same and " ".join(("", *words, "")) in " ".join(("", *theirs, "")):
+        if not is_same and words in " ".join(("", *erasable_words(other.text), "")):
             raise AiMemoryError(
                 f"nothing was erased, because {brief_text(other)} holds the same words;"
                 " to erase them there too, give them with --text"
             )
+    versions = archived_memories(scope.store, [memory.project])
+    names = (memory.id, *memory.merged)
+    return [memory.text, *(version.text for version in versions if version.id in names)]
 
 
 def timed_objects(log: bytes) -> Iterator[Json]:
@@ -19968,10 +19929,9 @@ def shared_members(scope: Scope, ledger: Ledger) -> dict[str, set[str]]:
     shared = collections.defaultdict(set)
     for member in scope.members.keys() - set(ledger.merged):
         cards = Ledger(scope.store, member, whole=True).cards.values()
-        for place in {
-            card["place"] for card in cards if checkout_exists(scope.store, card["place"])
-        }:
-            if Project(scope.store, checkout_folder(scope.store, place)).id == member:
+        for place in {card["place"] for card in cards}:
+            is_here = checkout_exists(scope.store, place)
+            if is_here and Project(scope.store, checkout_folder(scope.store, place)).id == member:
                 shared[member].add(place)
     return shared
 
@@ -19979,9 +19939,7 @@ def shared_members(scope: Scope, ledger: Ledger) -> dict[str, set[str]]:
 def contents_of(store: Store, project: str) -> str:
     """For a person to recognise one id of a project by."""
     ledger = Ledger(store, project, whole=True)
-    ledger.keep_only(
-        {key: card for key, card in ledger.cards.items() if card["project"] == project}
-    )
+    ledger.keep_only({key: c for key, c in ledger.cards.items() if c["project"] == project})
     paths = [path for path, _ in page_files(store.path("pages", project)) if path != FRONT_PAGE]
     memories = sum(path.startswith((f"{MEMORIES}/", "_rules/")) for path in paths)
     notes = len(paths) - memories - sum(path.startswith("sessions/") for path in paths)
@@ -20002,14 +19960,13 @@ def project_erasure(scope: Scope) -> Erasure:
     if not members and not sessions:
         raise NotFound(f"nothing is stored for {scope.name}; `projects` lists what is")
 
-    def carry_out() -> int:
-        add_markers(store, (session_marker(scope, card) for card in sessions))
-        add_markers(store, project_markers(store, {scope.id, *members}))
-        return apply_erasures(store)
+    def markers() -> list[Json]:
+        of_sessions = [session_marker(scope, card) for card in sessions]
+        return of_sessions + project_markers(store, {scope.id, *members})
 
     takes = [contents_of(store, member) for member in members]
     takes += [f"session {task_words(card)}" for card in sessions]
-    return Erasure(f"every session, page and memory of {scope.name}", takes, carry_out)
+    return Erasure(f"every session, page and memory of {scope.name}", takes, store, markers)
 
 
 def project_markers(store: Store, members: set[str]) -> list[Json]:
@@ -20024,18 +19981,13 @@ def project_markers(store: Store, members: set[str]) -> list[Json]:
 
 def session_erasure(wiki: Wiki, scope: Scope, card: Card) -> Erasure:
     """Of its log, its page and what it taught."""
-
-    def carry_out() -> int:
-        add_markers(scope.store, [session_marker(scope, card)])
-        return apply_erasures(scope.store)
-
     task = handoff_id(card)
     memories = wiki.memories(project_ids(scope.store), dead_too=True)
     takes = [f"{counted(len(read_events(scope.store, card)), 'event')} of {task_words(card)}"]
     takes += [f"the page {page['path']}" for page in wiki.pages(scope, "session = ?", task)]
     taught = (m for m in memories if task in (m.source_session, *m.other_sessions))
     takes += [f"the memory {brief_text(memory)}" for memory in taught]
-    return Erasure(f"session {task}", takes, carry_out)
+    return Erasure(f"session {task}", takes, scope.store, lambda: [session_marker(scope, card)])
 
 
 def session_marker(scope: Scope, card: Card) -> Json:
@@ -20051,13 +20003,6 @@ def session_marker(scope: Scope, card: Card) -> Json:
         "heading": digest(card.get("title", "")),
         "at": max(now_ms(), card["seen"], *times),
     }
-
-
-def fitted(clean: str, text: str) -> str:
-    """A redacted text that is no longer than it was, since a log is cleaned where it stands."""
-    if size_of(clean) > size_of(text):
-        return clip_bytes(clean.replace(REDACTED, SHORT_REDACTED), size_of(text))
-    return clean
 
 
 def lines_changed_by(
@@ -20092,14 +20037,20 @@ def redact_store(wiki: Wiki) -> int:
     pages = [load_page("", file.name, str(file)) for file in memories]
     texts = [*titled_texts(wiki), *((page.body.strip(), page_id(page)) for page in pages)]
     copies = [marker for source in texts for marker in cut_copies(redacted, *source)]
-    add_markers(store, [{"kind": "redaction", "sum": ""}, *copies])
-    return apply_erasures(store)
+    markers = [{"kind": "redaction", "sum": ""}, *copies]
+    return Erasure("secrets", [], store, lambda: markers).carry_out()
 
 
 class Eraser:
     """Brings files in line with the markers. Hooks may append to a log meanwhile."""
 
     MODEL_LINE = lazy_pattern(r"(?m)^- Model-written: .*\n")
+
+    class Harmed(msgspec.Struct):
+        """A session that has lost a text."""
+
+        words: str  # what is left of it, in the form that quotes are compared in
+        rewordings: set[str]  # models' titles and outcomes of its tasks
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -20118,7 +20069,7 @@ class Eraser:
         self.heirs = {heir for marker in self.fresh for heir in marker.get("heirs", ())}
         self.redacted_at = max((marker["at"] for marker in by_kind["redaction"]), default=0)
         self.rewordings: set[str] = set()  # models' titles and outcomes, of sessions that lost text
-        self.words_left = functools.cache(self.words_of_purged_sessions)
+        self.harmed = functools.cache(self.harmed_sessions)
 
     def files(self, *folder: str) -> list[Path]:
         """With no new marker, only those that changed since the last pass need a look."""
@@ -20165,20 +20116,26 @@ class Eraser:
             self.count += 1
             page.unlink()
 
-    def words_of_purged_sessions(self, project: str) -> dict[str, str]:
-        """What is left of each that has lost a text, by its id, in the form that quotes are in."""
-        logs = grouped(session_logs(self.store, project), lambda log: log.stem)
+    def harmed_sessions(self, project: str) -> dict[str, Harmed]:
+        """By their ids. It reads every log, so ask `harmed`, and only once those are clean."""
         found = {}
-        for name, own in logs.items():
-            if utf8(ERASED[:4]) in (data := b"\n".join(map(Path.read_bytes, own))):
-                texts = (first_text(e, key) for e in timed_objects(data) for key in TEXT_FIELDS)
-                words = comparable("\n".join(map(without_file_links, texts)))
-                found[handoff_id({"project": project, "session": name})] = words
+        for name, logs in grouped(session_logs(self.store, project), lambda log: log.stem).items():
+            if utf8(ERASED[:4]) not in (data := b"\n".join(map(Path.read_bytes, logs))):
+                continue
+            texts = []
+            rewordings = set()
+            for entry in timed_objects(data):
+                if entry.get("by") == "model":
+                    rewordings |= {first_text(entry, "text"), first_text(entry, "output")}
+                elif entry.get("kind") != "model-summary":  # no quote is taken from either
+                    texts += [without_file_links(first_text(entry, key)) for key in TEXT_FIELDS]
+            session = handoff_id({"project": project, "session": name})
+            found[session] = self.Harmed(comparable("\n".join(texts)), rewordings - {""})
         return found
 
     def is_purged_quote(self, quote: str, session: str, project: str) -> bool:
-        words = self.words_left(project).get(session) if self.erasures.phrases else None
-        return words is not None and comparable(quote).strip(".,;:。") not in words
+        harmed = self.harmed(project).get(session) if self.erasures.phrases else None
+        return harmed is not None and comparable(quote).strip(".,;:。") not in harmed.words
 
     def has_lost_quote(self, file: Path, project: str) -> bool:
         """Whether a model wrote it from a purged text, which it may tell in other words."""
@@ -20237,31 +20194,34 @@ class Eraser:
     def cleaned(self, entry: Json) -> Json:
         entry = self.erasures.removed_from_entry(entry)
         if self.redacted_at and self.is_from_before(entry, self.redacted_at):
-            entry = with_texts(entry, TEXT_FIELDS, lambda text: fitted(redacted(text), text))
+            entry = with_texts(entry, TEXT_FIELDS, lambda own: self.fitted(redacted(own), own))
         card = as_dict(entry.get("card"))
         headings = (marker["heading"] for marker in self.sessions.values())
         title = first_text(card, "title")
         if (card.get("lineage") and digest(title) in headings) or title in self.rewordings:
-            task: Json = (
-                {"task": {}} if "task" in entry else {}
-            )  # a session's state has it there too
+            task: Json = {"task": {}} if "task" in entry else {}  # as a session's state has
             return entry | {"card": card | {"title": ""}} | task
         return entry
+
+    @staticmethod
+    def fitted(clean: str, text: str) -> str:
+        """A redacted text that is no longer than it was, since a log is cleaned where it stands."""
+        if size_of(clean) > size_of(text):
+            return clip_bytes(clean.replace(REDACTED, SHORT_REDACTED), size_of(text))
+        return clean
 
     def clean_summaries(self, project: str) -> bool:
         """Whether a model may have reworded an erased text. Its summaries and titles go."""
         if not any(marker["kind"] == "phrase" for marker in self.fresh):
             return False
-        logs = [*session_logs(self.store, project)]
-        harmed = {log.stem for log in logs if utf8(ERASED[:4]) in log.read_bytes()}
-        for log in (log for log in logs if log.stem in harmed):  # a title may be another writer's
-            titles = (e for e in timed_objects(log.read_bytes()) if e.get("by") == "model")
-            self.rewordings.update(first_text(e, key) for e in titles for key in ("text", "output"))
-        self.rewordings.discard("")
+        if not (harmed := self.harmed(project)):
+            return False
+        self.rewordings.update(*(session.rewordings for session in harmed.values()))
+        # All of the project's logs, since a summary draws on earlier sessions too.
         ledgers = Path(self.store.path("journal", project)).glob(f"*/{LEDGER_LOG}")
-        for log in (*logs, *ledgers) if harmed else ():  # a summary draws on earlier sessions too
+        for log in (*session_logs(self.store, project), *ledgers):
             self.clean_log(log, 0, is_retold=True)
-        return bool(harmed)
+        return True
 
     def clean_log(self, log: Path, purged_at: int, is_retold: bool = False) -> None:
         """In place and at the same length, so that offsets hold and no append is lost."""
@@ -20287,11 +20247,9 @@ class Eraser:
         entry = parse_object(line)
         if entry is None:  # torn, so of no use to anyone
             return b"" if line.strip() and self.may_hold_erased(line, purged_at) else line
-        if (purged_at and self.is_from_before(entry, purged_at)) or self.tells_of_erased(
-            entry, project
-        ):
-            return b""
-        if is_retold and self.is_summary_from_before(entry):
+        is_purged = purged_at and self.is_from_before(entry, purged_at)
+        is_reworded = is_retold and self.is_summary_from_before(entry)
+        if is_purged or is_reworded or self.tells_of_erased(entry, project):
             return b""
         clean = self.cleaned(entry)
         return line if clean == entry else json_line(clean)[:-1][: len(line)]
@@ -20373,20 +20331,17 @@ class Eraser:
                 until = self.erasures.purged_at(card["project"], card["session"]) if card else 0
                 state = self.cleaned({**session.state, "notices": []})
                 session.overwrite(b"" if card and card["began"] <= until else json_line(state))
-        for file in itertools.chain(
-            *map(local.glob, ("projects/*.json", "shelves/*", "metrics/*"))
-        ):
+        # A provider's record has its last error, which may quote a text.
+        derived = ("projects/*.json", "shelves/*", "metrics/*", "llm.json", "embedding.json")
+        for file in itertools.chain(*map(local.glob, derived)):
             file.unlink(missing_ok=True)
         for file in local.glob("notices/*"):  # one may quote half of a text, which no search finds
             if os.path.isdir(self.store.path("pages", file.name)):
-                replace_file(
-                    str(file), b"there are changes to review; run `suggestions` and `rules`\n"
-                )
+                notice = b"there are changes to review; run `suggestions` and `rules`\n"
+                replace_file(str(file), notice)
             else:
                 file.unlink(missing_ok=True)
         shutil.rmtree(local / "launch" / "tasks", ignore_errors=True)
-        for name in (Llm.role, Embedder.role):  # an error there may quote a text
-            (local / f"{name}.json").unlink(missing_ok=True)
         self.clean_runs(local / "reflections.json")
         for lock in local.glob("projects/*.lock"):  # it bears the project's name
             if not os.path.isdir(self.store.path("journal", lock.stem)):
@@ -20416,15 +20371,11 @@ class ValueEraser(Eraser):
     """Blanks known values where they stand, and nothing else."""
 
     def files_to_search(self) -> Iterator[Path]:
-        root = Path(self.store.folder)
-        stores = ("", "backups/replaced-*/")
-        patterns = [
-            store + part for store in stores for part in ("journal/**/*.jsonl", "pages/**/*.md")
-        ]
-        for pattern in (*patterns, "local/sessions/*.json", "local/*.jsonl"):
-            yield from (
-                file for file in root.glob(pattern) if file.is_file() and not file.is_symlink()
-            )
+        in_stores = ("journal/**/*.jsonl", "pages/**/*.md")
+        set_aside = (f"backups/replaced-*/{pattern}" for pattern in in_stores)
+        for pattern in (*in_stores, *set_aside, "local/sessions/*.json", "local/*.jsonl"):
+            found = Path(self.store.folder).glob(pattern)
+            yield from (file for file in found if file.is_file() and not file.is_symlink())
 
     def clean(self, files: list[Path]) -> int:
         self.changed_memories: set[str] = set()  # by their projects
@@ -20440,7 +20391,7 @@ class ValueEraser(Eraser):
         return self.count
 
     def cleaned(self, entry: Json) -> Json:
-        clean = with_texts(entry, TEXT_FIELDS, lambda text: fitted(without_known(text), text))
+        clean = with_texts(entry, TEXT_FIELDS, lambda text: self.fitted(without_known(text), text))
         return with_texts(clean, frozenset(("path", "pages")), self.cleaned_name)
 
     def cleaned_name(self, name: str) -> str:
@@ -20491,14 +20442,10 @@ def sweep_known_values(store: Store, received: Sequence[str] = ()) -> None:
 
     eraser = ValueEraser(store)
     with exclusively(store, "indexing", 600), exclusively(store, "writing"):
-        files = (
-            {file for file in eraser.files_to_search() if has_any(file, fresh)} if fresh else set()
-        )
-        files |= {
-            file
-            for path in received
-            if has_any(file := Path(store.path(*path.split("/"))), entries)
-        }
+        arrived = (Path(store.path(*path.split("/"))) for path in received)
+        files = {file for file in arrived if has_any(file, entries)}
+        if fresh:
+            files.update(file for file in eraser.files_to_search() if has_any(file, fresh))
         if eraser.clean(sorted(files)):
             with Wiki(store).index() as index:
                 index.clear()  # SQLite would keep deleted text in its free pages
@@ -20507,13 +20454,6 @@ def sweep_known_values(store: Store, received: Sequence[str] = ()) -> None:
 
 def apply_erasures(store: Store) -> int:
     """Safe to repeat, and to kill. Returns how many files were changed or removed."""
-
-    def erase_in_copy(store: Store, replaced: Store) -> None:
-        """What a restore has set aside is a store in plain files, and ours to clean."""
-        for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):
-            replace_file(replaced.path("journal", ".erased", markers.name), markers.read_bytes())
-        Eraser(replaced).run()
-
     eraser = Eraser(store)
     if not eraser.erasures.markers:
         return 0
@@ -20522,8 +20462,12 @@ def apply_erasures(store: Store) -> int:
         if (count := eraser.run()) or eraser.fresh:
             with wiki.index() as index:
                 index.clear()  # SQLite would keep deleted text in its free pages
+    # What a restore has set aside is a store in plain files, and ours to clean.
     for folder in Path(store.path("backups")).glob("replaced-*") if eraser.fresh else ():
-        erase_in_copy(store, Store(str(folder)))
+        replaced = Store(str(folder))
+        for markers in Path(store.path("journal", ".erased")).glob("*.jsonl"):
+            replace_file(replaced.path("journal", ".erased", markers.name), markers.read_bytes())
+        Eraser(replaced).run()
     wiki.catch_up()
     return count
 
@@ -21008,12 +20952,6 @@ def handoff_from_transcript(store: Store, path: Path, is_full: bool) -> str:
 # --- The Rust ai-memory: bringing over its pages, sessions and handoffs, by reading alone ---------
 
 RUST_DATABASE = os.path.join("db", "memory.sqlite")
-RUST_PROJECTS = """
-SELECT p.id, p.workspace_id, w.name AS workspace, p.name AS project, p.repo_path
-FROM projects p JOIN workspaces w ON w.id = p.workspace_id"""
-RUST_HANDOFFS = """
-SELECT * FROM handoffs WHERE project_id = ? AND state = 'open'
-ORDER BY from_session_id IS NULL, created_at"""
 
 
 @contextlib.contextmanager
@@ -21046,8 +20984,14 @@ class RustImport:
 
     NOT_RUST_PAGES = lazy_pattern(r"_meta\.md\Z|log(?:-\d{4}-\d\d)?\.md\Z|_lint/|_pending/")
     LISTED_LINK = lazy_pattern(r"(?m)^(?:#.*|[ \t]*[-*] \[.*\].*)$")  # or a heading
-    RUST_SESSIONS = "SELECT * FROM sessions WHERE project_id = ? ORDER BY started_at"
-    RUST_OBSERVATIONS = "SELECT * FROM observations WHERE session_id = ? ORDER BY created_at, id"
+    PROJECTS = """
+        SELECT p.id, p.workspace_id, w.name AS workspace, p.name AS project, p.repo_path
+        FROM projects p JOIN workspaces w ON w.id = p.workspace_id"""
+    HANDOFFS = """
+        SELECT * FROM handoffs WHERE project_id = ? AND state = 'open'
+        ORDER BY from_session_id IS NULL, created_at"""
+    SESSIONS = "SELECT * FROM sessions WHERE project_id = ? ORDER BY started_at"
+    OBSERVATIONS = "SELECT * FROM observations WHERE session_id = ? ORDER BY created_at, id"
 
     def __init__(self, store: Store, folder: str, dry_run: bool) -> None:
         self.store = store
@@ -21091,7 +21035,7 @@ class RustImport:
             metas = filter(Path.is_file, (pages.parent / "_meta.md", pages / "_meta.md"))
             fields = (load_page("", meta.name, str(meta)).fields for meta in metas)
             projects[pages] = dict(collections.ChainMap(*fields))
-        for row in self.rows(RUST_PROJECTS):
+        for row in self.rows(self.PROJECTS):
             names = (str(uuid.UUID(bytes=row[key])) for key in ("workspace_id", "id"))
             projects[self.folder.joinpath("wiki", *names)] = row
         return projects
@@ -21112,7 +21056,7 @@ class RustImport:
 
     def import_project(self, pages: Path, about: Json) -> None:
         name = qualified(first_text(about, "workspace"), first_text(about, "project") or pages.name)
-        sessions = self.rows(self.RUST_SESSIONS, about.get("id"))
+        sessions = self.rows(self.SESSIONS, about.get("id"))
         checkout = self.checkout_for(name, first_text(about, "repo_path"), sessions)
         if not allows_capture(checkout):
             self.problems.append(f"{name}: {checkout.problem or 'capture is off there'}")
@@ -21122,14 +21066,14 @@ class RustImport:
         self.projects.append({"name": scrub(name, 100), "id": scope.id, "folder": root})
         self.import_pages(scope, name, pages)
         for row in sessions:
-            observed = self.rows(self.RUST_OBSERVATIONS, row["id"])
+            observed = self.rows(self.OBSERVATIONS, row["id"])
             with contextlib.nullcontext() if self.dry_run else Listening(None):
                 events = [event for each in observed for event in self.observed_events(each)]
             outcome = "skipped (no prompt)"
             if any(event["kind"] == "prompt" for event in events):
                 outcome = self.import_session(scope, row["agent_kind"], row["id"], events)
             self.outcomes["sessions"][outcome] += 1
-        for row in self.rows(RUST_HANDOFFS, about.get("id")):
+        for row in self.rows(self.HANDOFFS, about.get("id")):
             self.outcomes["handoffs"][self.import_handoff(scope, row)] += 1
 
     def is_purged(self, scope: Scope, at: int, session: str = "") -> bool:
@@ -21141,20 +21085,12 @@ class RustImport:
         for path, entry in sorted(page_files(str(pages)), key=lambda found: found[0]):
             if not self.NOT_RUST_PAGES.match(path):
                 try:
-                    outcome = self.import_page(
-                        scope, load_page(pages.name, path, entry.path), earlier
-                    )
+                    page = load_page(pages.name, path, entry.path)
+                    outcome = self.import_page(scope, page, earlier)
                 except (AiMemoryError, PermissionError) as error:
                     outcome = "skipped"
                     self.problems.append(scrub(f"{name}: {path}: {error}", 1000))
                 self.outcomes["pages"][outcome] += 1
-
-    def reason_to_skip(self, scope: Scope, page: Page) -> str:
-        if page.problem or not page.body.strip():
-            raise AiMemoryError(page.problem or "it is empty")
-        if page.path == "index.md" and not self.LISTED_LINK.sub("", page.body).strip():
-            return "a generated index"  # since its version 2
-        return "purged" if self.is_purged(scope, parse_time(page.date)) else ""
 
     def import_page(self, scope: Scope, page: Page, earlier: set[str]) -> str:
         """`earlier` marks the versions that were imported, and the files that they became."""
@@ -21164,8 +21100,12 @@ class RustImport:
 
         name = page_name(page.path)
         version = mark((page.fields, page.body))
-        if reason := self.reason_to_skip(scope, page):
-            return f"skipped ({reason})"
+        if page.problem or not page.body.strip():
+            raise AiMemoryError(page.problem or "it is empty")
+        if page.path == "index.md" and not self.LISTED_LINK.sub("", page.body).strip():
+            return "skipped (a generated index)"  # since its version 2
+        if self.is_purged(scope, parse_time(page.date)):
+            return "skipped (purged)"
         files = (page_file(self.store, member, name) for member in scope.members)
         present = b"".join(read_file(str(file)) for file in files)
         if version in earlier or version.encode() in present:
@@ -21192,23 +21132,15 @@ class RustImport:
         cards: list[Card] = [{"project": home, "session": name} for home in homes]
         known = {e["id"]: e for card in cards for e in read_events(self.store, card)}
         has_own_record = any(e["kind"] == "prompt" and "rust" not in e for e in known.values())
-        if (
-            has_own_record
-            or state.get("muted")
-            or PrivateMarks(self.store).kind_of(CLAUDE_CODE, name)
-        ):
+        is_private = state.get("muted") or PrivateMarks(self.store).kind_of(CLAUDE_CODE, name)
+        if has_own_record or is_private:
             return []
         return [event for event in events if event["id"] not in known]
 
     def import_session(
-        self,
-        scope: Scope,
-        agent_name: str,
-        key: bytes,
-        events: list[Event],
-        fields: Card | None = None,
+        self, scope: Scope, by: str, key: bytes, events: list[Event], fields: Card | None = None
     ) -> str:
-        agent = agent_named(agent_name)
+        agent = agent_named(by)
         session_id = str(uuid.UUID(bytes=key))
         name = session_name(agent, session_id)
         if self.is_purged(scope, events[0]["at"], name):
@@ -21268,7 +21200,6 @@ class RustImport:
 
 # --- Sync: the journal and the wiki, exchanged through a git remote -------------------------------
 
-SYNC_BRANCH = "refs/heads/ai-memory"
 SYNC_CLOCKS = "journal/.synced/"  # a log for each machine, which grows with each of its pushes
 UNATTENDED_SECONDS = 600  # for a `sync` that a script runs
 SYNC_INTERVAL = 5 * MINUTE  # of the server's
@@ -21279,6 +21210,7 @@ Tree = dict[str, tuple[str, int]]  # path: its blob's id and size
 class Transport:
     """The user's git, with no work tree: no filter, attribute or line-ending rule sees a file."""
 
+    BRANCH = "refs/heads/ai-memory"
     GIT_SETTINGS = (
         f"core.hooksPath={os.devnull}",
         "core.ignoreCase=false",
@@ -21303,14 +21235,10 @@ class Transport:
             raise AiMemoryError("sync needs git, which is not on the PATH; install it")
         settings = (word for setting in self.GIT_SETTINGS for word in ("-c", setting))
         self.command = [git, *settings, "--git-dir", plain_path(str(self.folder))]
-        self.env = {
-            k: v for k, v in child_environment().items() if not self.GIT_LOCATIONS.fullmatch(k)
-        }
-        self.env |= {
-            "GIT_DEFAULT_HASH": "sha1",
-            "LC_ALL": "C",
-            **(self.NO_PROMPTS if seconds else {}),
-        }
+        variables = child_environment().items()
+        self.env = {k: v for k, v in variables if not self.GIT_LOCATIONS.fullmatch(k)}
+        self.env |= {"GIT_DEFAULT_HASH": "sha1", "LC_ALL": "C"}
+        self.env |= self.NO_PROMPTS if seconds else {}
         make_folders(str(self.folder))
         for stale in self.folder.rglob("*.lock"):  # from a run that was killed
             stale.unlink()
@@ -21333,11 +21261,10 @@ class Transport:
 
     def fetch(self) -> str:
         """The remote's tip, or "" if nothing was pushed there yet."""
-        if not self.git("ls-remote", "--", self.remote, SYNC_BRANCH):
+        if not self.git("ls-remote", "--", self.remote, self.BRANCH):
             return ""
-        self.git(
-            "fetch", "--depth=1", "--no-tags", "--", self.remote, f"+{SYNC_BRANCH}:refs/theirs"
-        )
+        wanted = f"+{self.BRANCH}:refs/theirs"
+        self.git("fetch", "--depth=1", "--no-tags", "--", self.remote, wanted)
         return self.git("rev-parse", "refs/theirs").decode().strip()
 
     def tree(self, commit: str) -> Tree:
@@ -21351,9 +21278,8 @@ class Transport:
             wanted.write("".join(tree[path][0] + "\n" for path in paths).encode())
             wanted.seek(0)
             command = [*self.command, "cat-file", "--batch"]
-            with subprocess.Popen(
-                command, stdin=wanted, stdout=subprocess.PIPE, env=self.env
-            ) as git:
+            git = subprocess.Popen(command, stdin=wanted, stdout=subprocess.PIPE, env=self.env)
+            with git:
                 assert git.stdout
                 for path in paths:
                     git.stdout.readline()
@@ -21372,7 +21298,7 @@ class Transport:
                 script.write(b"M 100644 inline %b\ndata %d\n%b\n" % (utf8(path), len(data), data))
             script.seek(0)
             self.git("fast-import", "--force", "--date-format=now", stdin=script)
-        self.git("push", "--no-signed", "--", self.remote, f"refs/ours:{SYNC_BRANCH}")
+        self.git("push", "--no-signed", "--", self.remote, f"refs/ours:{self.BRANCH}")
         return self.tree("refs/ours")
 
 
@@ -21389,17 +21315,9 @@ def settled_part(path: str, data: bytes) -> bytes:
     return data[: data.rfind(b"\n") + 1].replace(b"\0", b" ") if is_log(path) else data
 
 
-def sync_state_path(store: Store) -> str:
-    """Not in local/, which may be deleted."""
-    exclusions = read_file(store.path(".gitignore"))
-    if exclusions and utf8(SYNC_STATE) not in exclusions:  # the remote's address may hold a token
-        append_lines(store.path(".gitignore"), utf8(f"/{SYNC_STATE}\n"))
-    return store.path(SYNC_STATE)
-
-
 def sync_by_itself(store: Store) -> None:
     """If the user has asked for that. `doctor` tells of a failure."""
-    if not store.is_on("sync", "auto") or not os.path.exists(sync_state_path(store)):
+    if not store.is_on("sync", "auto") or not os.path.exists(Sync.state_file(store)):
         return
     try:
         seconds = read_settings(store).sync.timeout
@@ -21421,7 +21339,7 @@ class Sync:
     the worst that a kill leaves is a page in two versions.
     """
 
-    SYNC_ERASURES = "journal/.erased/"
+    ERASURES = "journal/.erased/"
     FEWEST_LOST = 2  # pages of a store, for their loss to look like an accident
     FEWEST_LOST_IN_PROJECT = 5
     # A remote that can't be reached fails before these steps, and one that refuses us after them.
@@ -21440,7 +21358,7 @@ class Sync:
         self.seconds = seconds
         self.answer = answer
         self.purged: set[str] = set()  # the projects whose purge is news to one side
-        self.file = sync_state_path(store)
+        self.file = self.state_file(store)
         self.state = as_dict(parse_object(read_file(self.file)))
         remote = plain_path(native_path(remote)) if remote and os.path.exists(remote) else remote
         self.state["remote"] = remote or first_text(self.state, "remote")
@@ -21448,12 +21366,16 @@ class Sync:
             raise AiMemoryError("name a git remote the first time: `sync URL`, a private one")
         self.base: Tree = {path: tuple(v) for path, v in as_dict(self.state.get("base")).items()}
         self.can_hold = functools.cache(self.is_holdable)
-        self.report: dict[str, list[str]] = {
-            "received": [],
-            "sent": [],
-            "conflicts": [],
-            "held_back": [],
-        }
+        outcomes = ("received", "sent", "conflicts", "held_back")
+        self.report: dict[str, list[str]] = {outcome: [] for outcome in outcomes}
+
+    @staticmethod
+    def state_file(store: Store) -> str:
+        """Not in local/, which may be deleted."""
+        exclusions = read_file(store.path(".gitignore"))
+        if exclusions and utf8(SYNC_STATE) not in exclusions:  # a remote's URL may hold a token
+            append_lines(store.path(".gitignore"), utf8(f"/{SYNC_STATE}\n"))
+        return store.path(SYNC_STATE)
 
     def run(self) -> None:
         """Our copy of the remote is only a cache, so a damaged one is fetched again."""
@@ -21462,7 +21384,7 @@ class Sync:
         except AiMemoryError as error:
             if not self.DAMAGED_REPOSITORY.search(str(error)):
                 raise
-            self.discard_repository(self.store)
+            self.discard_repository()
             self.exchange()
 
     def exchange(self) -> None:
@@ -21477,11 +21399,9 @@ class Sync:
                 tip, before = self.git.fetch(), tip
                 if tip == before or not tries_left:  # else another machine was quicker
                     raise
-        erasures = [
-            blob for path, (blob, _) in self.base.items() if path.startswith(self.SYNC_ERASURES)
-        ]
+        erasures = [blob for path, (blob, _) in self.base.items() if path.startswith(self.ERASURES)]
         if erasures != self.state.get("erasures", []):
-            self.discard_repository(self.store)  # its objects hold the text that was erased
+            self.discard_repository()  # its objects hold the text that was erased
             self.state["erasures"] = erasures
             self.agree_on(self.base)
 
@@ -21503,15 +21423,12 @@ class Sync:
         parts = path.replace("%", "").split("/")
         if WINDOWS and any(UNPORTABLE.search(part.lstrip(".")) for part in parts):
             return False
-        if not (is_encodable(path) and self.SYNCED_PATH.fullmatch(path)) or parts[2:] == [
-            FRONT_PAGE
-        ]:
+        travels = is_encodable(path) and self.SYNCED_PATH.fullmatch(path)
+        if not travels or parts[2:] == [FRONT_PAGE]:
             return False
-        return not self.is_blocked(path) and max(map(size_of, path.split("/"))) < 235
-
-    def is_blocked(self, path: str) -> bool:
         folders = [self.path(above) for above in self_and_parents(path)][1:-1]
-        return any(os.path.islink(folder) or os.path.isfile(folder) for folder in folders)
+        is_blocked = any(os.path.islink(folder) or os.path.isfile(folder) for folder in folders)
+        return not is_blocked and max(map(size_of, path.split("/"))) < 235
 
     def files(self) -> set[str]:
         tops = (Path(self.store.path(top)) for top in ("journal", "pages"))
@@ -21520,13 +21437,15 @@ class Sync:
         return set(filter(self.can_hold, paths))
 
     def receive(self, tree: Tree) -> None:
-        self.check_format(tree)
+        for _, data in self.git.contents(tree, [*tree.keys() & {"journal/FORMAT"}]):
+            if (found := re.search(rb"\d{1,9}", data)) and int(found[0]) > FORMAT:
+                raise AiMemoryError(f"the remote has format {int(found[0])}; use a newer ai-memory")
         self.store.create()
         theirs = {path: blob for path, blob in tree.items() if self.can_hold(path)}
         self.report["skipped"] = [ESCAPES.sub("", path) for path in tree if path not in theirs]
         if self.has_gone_back(theirs):
             self.base = {}  # what that side lacks wasn't deleted
-        markers = (self.SYNC_ERASURES + log for log in list_folder(self.path(self.SYNC_ERASURES)))
+        markers = (self.ERASURES + log for log in list_folder(self.path(self.ERASURES)))
         is_unaware = any(self.size(path) > theirs.get(path, ("", 0))[1] for path in markers)
         self.note_purges(theirs)
         self.guard_against_loss(theirs)
@@ -21543,11 +21462,6 @@ class Sync:
         mend_store(Wiki(self.store), is_thorough=False)
         maintain(Wiki(self.store))
 
-    def check_format(self, tree: Tree) -> None:
-        for _, data in self.git.contents(tree, [*tree.keys() & {"journal/FORMAT"}]):
-            if (found := re.search(rb"\d{1,9}", data)) and int(found[0]) > FORMAT:
-                raise AiMemoryError(f"the remote has format {int(found[0])}; use a newer ai-memory")
-
     def has_gone_back(self, theirs: Tree) -> bool:
         """Whether either side is at an older state than both once were."""
         clocks = {p: size for p, (_, size) in self.base.items() if p.startswith(SYNC_CLOCKS)}
@@ -21560,7 +21474,7 @@ class Sync:
 
     def note_purges(self, theirs: Tree) -> None:
         """What a purge removed is no accident, and must not be archived."""
-        logs = [path for path in theirs if path.startswith(self.SYNC_ERASURES)]
+        logs = [path for path in theirs if path.startswith(self.ERASURES)]
         their_lines = b"\n".join(log for _, log in self.git.contents(theirs, logs)).splitlines()
         sides = (their_lines, store_wide_lines(self.store, ".erased"))
         known = [{(m["id"], m["sum"]) for m in entries_in(lines, ".erased")} for lines in sides]
@@ -21659,9 +21573,8 @@ class Sync:
         project, _, below = path.removeprefix("pages/").partition("/")
         stamps = sorted(Path(self.path(f"pages/{project}/{ARCHIVE}")).glob("*"), reverse=True)
         last = next(filter(None, (read_file(str(stamp / below)) for stamp in stamps)), b"")
-        return bool(re.search(self.USE_COUNT, page)) and re.sub(
-            self.USE_COUNT, b"", last
-        ) == re.sub(self.USE_COUNT, b"", page)
+        uncounted = re.sub(self.USE_COUNT, b"", page)
+        return uncounted != page and uncounted == re.sub(self.USE_COUNT, b"", last)
 
     def is_unedited(self, path: str, page: bytes) -> bool:
         return (blob_id(page), len(page)) == self.base.get(path) or is_sealed(page)
@@ -21702,7 +21615,8 @@ class Sync:
 
     def merge_log(self, path: str, theirs: bytes) -> None:
         """Neither side loses a line. Hooks may append to our own logs meanwhile."""
-        self.check_log(path, theirs)
+        if any(map(self.leads_outside, timed_objects(theirs))):
+            raise AiMemoryError(f"the remote's {path} leads out of the store; remove it there")
         ours = self.read(path)
         our_lines, their_lines = map(self.lines_by_identity, (ours, theirs))
         lost = [line for key, line in their_lines.items() if key not in our_lines]
@@ -21757,9 +21671,8 @@ class Sync:
             self.agree_on(self.git.push(tip, ((path, self.read(path)) for path in order), removed))
             self.report["sent"] = sorted([*changed, *removed])
 
-    @staticmethod
-    def discard_repository(store: Store) -> None:
-        folder = Path(store.path("local", "sync.git"))
+    def discard_repository(self) -> None:
+        folder = Path(self.store.path("local", "sync.git"))
         for file in folder.rglob("*"):
             set_mode(str(file), 0o700)  # Windows won't remove git's read-only objects
         shutil.rmtree(folder)
@@ -21789,9 +21702,7 @@ class Sync:
         """A page without what differs when two machines write or confirm the same thing."""
         with contextlib.suppress(ValueError):
             fields, body = split_front_matter(page.decode("utf-8-sig"))
-            return body, {
-                key: value for key, value in fields.items() if not self.BOOKKEEPING.match(key)
-            }
+            return body, {key: fields[key] for key in fields if not self.BOOKKEEPING.match(key)}
         return page
 
     @staticmethod
@@ -21804,10 +21715,6 @@ class Sync:
         names += [part.get("session", "") for part in parts if entry.get("kind") != "open"]
         way_out = r"(?:\A|[/\\])\.\.(?:[/\\]|\Z)|\A(?:[/\\]|\w:[/\\])"
         return any(re.search(way_out, str(name)) for name in names)
-
-    def check_log(self, path: str, log: bytes) -> None:
-        if any(map(self.leads_outside, timed_objects(log))):
-            raise AiMemoryError(f"the remote's {path} leads out of the store; remove it there")
 
 
 # --- Backups: the journal, the wiki and the settings in one archive -------------------------------
@@ -21847,20 +21754,15 @@ def files_to_back_up(store: Store) -> Iterator[Path]:
     yield root / "settings.toml"
 
 
-def backup_file(store: Store, target: str) -> str:
+def write_backup(store: Store, target: str) -> Json:
     """`target` is a file or a folder, and "" for the backups folder."""
+    if not os.path.isdir(store.path("journal")):
+        raise AiMemoryError(f"{store.folder} holds no memory; name the right one with --data-dir")
     target = real_path(target or str(backups_folder(store)))
     if os.path.isdir(target):
         target = os.path.join(target, f"ai-memory-{archive_stamp()}.tar.gz")
     if relative_to(target, real_path(store.folder)) and not is_among_backups(store, target):
         raise AiMemoryError(f"in the data directory, a backup goes in {store.path('backups')}")
-    return target
-
-
-def write_backup(store: Store, target: str) -> Json:
-    if not os.path.isdir(store.path("journal")):
-        raise AiMemoryError(f"{store.folder} holds no memory; name the right one with --data-dir")
-    target = backup_file(store, target)
     sweep_known_values(store)
     if Erasures(store).markers:
         Wiki(store).catch_up()  # which notes the pages that came after a purge
@@ -21914,22 +21816,19 @@ def unpack_backup(source: str, folder: Path) -> int:
                 digests[member.name] = hashlib.file_digest(file, "sha256").hexdigest()
             os.utime(path, (member.mtime, member.mtime))  # a page with no date goes by this
         stream.seek(0, os.SEEK_END)  # gzip checks its own sum there
-    check_manifest(folder, digests)
-    return len(digests)
-
-
-def check_manifest(folder: Path, digests: dict[str, str]) -> None:
     manifest = as_dict(parse_object(read_file(str(folder / MANIFEST))))
     if not digests.pop(MANIFEST, "") or manifest.get("files") != digests:
         raise ValueError("its files are not those that its manifest lists")
     Store(str(folder)).check_format()
     (folder / MANIFEST).unlink()
+    return len(digests)
 
 
 def restore_backup(store: Store, source: str, force: bool) -> int:
     """Verify and stage a backup. One rename commits to it, and `finish_restore` does the rest."""
     if project_ids(store) and not force:
         raise AiMemoryError(f"{store.folder} holds memory; --force moves that to backups/ first")
+    damage = (ValueError, EOFError, OverflowError, tarfile.TarError, zlib.error, gzip.BadGzipFile)
     with as_only_server(store), at_rest(store):
         draft = backups_folder(store) / ".unpacking"
         shutil.rmtree(draft, ignore_errors=True)
@@ -21942,14 +21841,7 @@ def restore_backup(store: Store, source: str, force: bool) -> int:
                 copy = str(draft / markers.relative_to(store.folder))
                 replace_file(copy, max(read_file(copy), markers.read_bytes(), key=len))
             rename(str(draft), store.path("local", "restoring"))
-        except (
-            ValueError,
-            EOFError,
-            OverflowError,
-            tarfile.TarError,
-            zlib.error,
-            gzip.BadGzipFile,
-        ) as error:
+        except damage as error:
             cause = f"{source} is damaged, or no backup of ours: {error}"
             raise AiMemoryError(f"{cause}. Nothing was replaced") from error
         finally:
@@ -22003,31 +21895,11 @@ class AgentStatus(msgspec.Struct):
     problem: str
 
 
-def last_event_of(store: Store, installer: Installer, cards: list[Card]) -> str | None:
-    def is_recorded_here(store: Store, card: Card) -> bool:
-        """A session that came by `sync` says nothing of this machine's hooks."""
-        return os.path.exists(state_path(store, card["session"]))
-
-    live = (c for c in cards if c["agent"] == installer.agent.name and "imported" not in c)
-    seen = max((card["seen"] for card in live if is_recorded_here(store, card)), default=0)
-    return iso_time(seen) if seen else None
-
-
-def agent_status(store: Store, installer: Installer, cards: list[Card]) -> AgentStatus:
-    is_present = installer.is_present()
-    return AgentStatus(
-        agent=installer.agent.name,
-        present=is_present,
-        hooks_installed=installer.our_hooks().keys() >= set(installer.events),
-        last_event=last_event_of(store, installer, cards),
-        problem=Doctor(store).problem_of(installer) if is_present else "",
-    )
-
-
 def store_status(store: Store) -> Json:
     project = Project(store, os.getcwd())
     cards = all_cards(store)
     offer = (scope := Scope(store, project)).offer()
+    doctor = Doctor(store)
     return {
         "version": __version__,
         "format": FORMAT,
@@ -22047,8 +21919,8 @@ def store_status(store: Store) -> Json:
         },
         "importing": FirstImport(store).progress(),
         "reflect": Reflecting(Wiki(store), scope).status(),
-        "agents": [agent_status(store, installer, cards) for installer in INSTALLERS.values()],
-        "providers": {kind.role: provider_status(store, kind) for kind in (Llm, Embedder)},
+        "agents": [doctor.status_of(installer, cards) for installer in INSTALLERS.values()],
+        "providers": {kind.role: kind.status(store) for kind in (Llm, Embedder)},
     }
 
 
@@ -22058,38 +21930,34 @@ class Contamination(msgspec.Struct):
     problem: str
 
 
-def project_at(path: str, places: dict[str, str]) -> str:
-    return next((project for place, project in places.items() if relative_to(path, place)), "")
-
-
-def related_ids(store: Store, project: str) -> set[str]:
-    ledger = Ledger(store, project, whole=True)
-    earlier = (other for other in project_ids(store) if Ledger(store, other).moved_to == project)
-    return {*ledger.members, *earlier, ledger.moved_to}
-
-
-def contamination_in(store: Store, project: str, places: dict[str, str]) -> Iterator[Contamination]:
+def audit_contamination(store: Store) -> list[Contamination]:
     """Records that are filed under one project and belong to another."""
+    cards = sorted(all_cards(store), key=lambda card: -len(card["place"]))
+    places = {card["place"]: card["project"] for card in cards}
+    moves = {project: Ledger(store, project).moved_to for project in project_ids(store)}
 
-    def edited_paths(events: list[Event]) -> Iterator[str]:
-        return (path for event in events if event["kind"] == "edit" for path in event["paths"])
+    def project_at(path: str) -> str:
+        return next((project for place, project in places.items() if relative_to(path, place)), "")
 
-    related = related_ids(store, project)
-    for log in session_logs(store, project):
-        events = entries_in(log.read_bytes().splitlines())
+    def problems_in(events: list[Event], project: str, related: set[str]) -> Iterator[str]:
         for event in events:
             if event["kind"] in ("open", "handoff") and event["project"] not in related:
                 how = "began in" if event["kind"] == "open" else "was handed work from"
-                yield Contamination(project, log.stem, f"it {how} project {event['project']}")
-        homes = [project_at(path, places) or project for path in edited_paths(events)]
+                yield f"it {how} project {event['project']}"
+        edited = (path for event in events if event["kind"] == "edit" for path in event["paths"])
+        homes = [project_at(path) or project for path in edited]
         if homes and related.isdisjoint(homes):
-            yield Contamination(project, log.stem, f"all the files it edited are in {homes[0]}")
+            yield f"all the files it edited are in {homes[0]}"
 
-
-def audit_contamination(store: Store) -> list[Contamination]:
-    cards = sorted(all_cards(store), key=lambda card: -len(card["place"]))
-    places = {card["place"]: card["project"] for card in cards}
-    return [found for p in project_ids(store) for found in contamination_in(store, p, places)]
+    found = []
+    for project in moves:
+        ledger = Ledger(store, project, whole=True)
+        earlier = (other for other, moved_to in moves.items() if moved_to == project)
+        related = {*ledger.members, *earlier, ledger.moved_to}
+        for log in session_logs(store, project):
+            problems = problems_in(entries_in(log.read_bytes().splitlines()), project, related)
+            found += [Contamination(project, log.stem, problem) for problem in problems]
+    return found
 
 
 # --- Scratch stores: made-up sessions, for the benchmark and the doctor's round trip --------------
@@ -22160,7 +22028,7 @@ class ScratchStore:
     def play_session(self, events: int) -> None:
         session = str(uuid.uuid4())
         steps = (step for _ in range(events) for step in made_up_turn(self.rng, self.cwd))
-        for _, (event, fields) in zip(range(events), steps, strict=False):
+        for event, fields in itertools.islice(steps, events):
             self.record("claude-code", event, session, fields)
         self.record("claude-code", "session-end", session, {})
 
@@ -22202,17 +22070,14 @@ class ScratchStore:
         runtime = Runtime(self.store)
         runtime.install()
         installed = runtime.command()
-        single = [*own_command(), *runtime.command()[-2:]]
+        single = [*own_command(), *installed[-2:]]
         routes: dict[str, Callable[[list[str]], list[str]]] = {"installed": lambda w: installed + w}
         if is_single_file():
             routes["single file"] = lambda words: single + words
         if shell := find_program("powershell" if WINDOWS else "bash"):
             flags = ["-NoProfile", "-NonInteractive", "-Command"] if WINDOWS else ["-c"]
-            routes["through shell"] = lambda w: [
-                shell,
-                *flags,
-                gemini_command(installed + w, WINDOWS),
-            ]
+            start = [shell, *flags]
+            routes["through shell"] = lambda w: [*start, gemini_command(installed + w, WINDOWS)]
         return routes
 
 
@@ -22246,18 +22111,15 @@ def turn_waits(timings: list[Timing]) -> dict[str, float]:
 
 
 def bench(runs: int, sessions: int) -> list[Timing]:
-    def bench_events(scratch: ScratchStore) -> dict[str, Json]:
-        turn = dict(made_up_turn(scratch.rng, scratch.cwd))
-        others: Json = {event: {} for event in HOOK_EVENTS.values() if event not in turn}
-        return {"session-start": {}, **turn, **others, "pre-tool-use": shell_call("pytest -q", "")}
-
-    with tempfile.TemporaryDirectory(
-        prefix="ai-memory-bench-", ignore_cleanup_errors=True
-    ) as folder:
+    temporary = tempfile.TemporaryDirectory(prefix="ai-memory-bench-", ignore_cleanup_errors=True)
+    with temporary as folder:
         scratch = ScratchStore(Path(folder))
         scratch.fill(sessions)
         routes = scratch.routes()
-        events = bench_events(scratch)
+        turn = dict(made_up_turn(scratch.rng, scratch.cwd))
+        others: Json = {event: {} for event in HOOK_EVENTS.values() if event not in turn}
+        events = {"session-start": {}, **turn, **others}
+        events["pre-tool-use"] = shell_call("pytest -q", "")
         samples: dict[tuple[str, str], list[float]] = {(e, r): [] for e in events for r in routes}
         for run in range(runs + 1):  # interleaved, so that a busy moment falls on all alike
             for (event, route), times in samples.items():
@@ -22274,21 +22136,6 @@ class Finding(msgspec.Struct):
     level: str  # "ok", "warning" or "broken"
     detail: str
     remedy: str = ""
-
-
-def unused_servers() -> Iterator[tuple[str, str, str]]:
-    """Someone who shared a server under the Rust ai-memory must not think that they still do."""
-    urls = {"AI_MEMORY_SERVER_URL": [os.environ.get("AI_MEMORY_SERVER_URL", "")]}
-    for installer in installers_for(None):
-        with contextlib.suppress(AiMemoryError):  # the agent's own check reports it
-            file = installer.hook_file()
-            urls[f"--server-url in {file.path}"] = [rust_server(h) for *_, h in file.handlers()]
-    for where, named in urls.items():
-        for server in {re.sub(r"^\w+://(?:[^/]*@)?|[/?#].*", "", url) for url in named if url}:
-            address = as_address(host_and_port(server)[0])
-            if not (address and address.is_loopback):
-                detail = f"{server} ({where}) is not used: memory stays on this machine"
-                yield "warning", detail, "to share it between machines, use `sync`"
 
 
 class Doctor:
@@ -22308,7 +22155,7 @@ class Doctor:
         }
         for installer in installers_for(None):
             checks[installer.agent.name] = functools.partial(self.agent, installer)
-        checks["server url"] = unused_servers
+        checks["server url"] = self.unused_servers
         checks |= {"hook errors": self.recent_errors, "round trip": self.round_trip}
         for name in () if is_thorough else ("logs", "damage", "round trip"):
             del checks[name]
@@ -22365,32 +22212,47 @@ class Doctor:
             "misconfigured": "correct that; until then everything works without it",
         }
         for kind in (Llm, Embedder):
-            status = provider_status(self.store, kind)
+            status = kind.status(self.store)
             remedy = remedies.get(status.state, "")
             yield "warning" if remedy else "ok", f"{kind.role}: {status}", remedy
 
     def runtime_version(self) -> Iterator[tuple[str, str, str]]:
-        version = self.runtime.installed().get("version")
+        runtime = self.runtime
+        installed = runtime.installed()
+        version = installed.get("version")
         if not FROZEN:
             yield "ok", f"version {__version__}, run from source by {sys.executable}", ""
-        elif self.runtime.is_current():
-            yield "ok", f"version {version} in {self.runtime.folder}", ""
-        elif (
-            version
-            and self.runtime.launcher.exists()
-            and self.runtime.installed()["build"] != build_name()
-        ):
+        elif runtime.is_current():
+            yield "ok", f"version {version} in {runtime.folder}", ""
+        elif version and runtime.launcher.exists() and installed["build"] != runtime.build_name():
             yield "warning", f"hooks run another build (version {version})", self.fix_command
         else:
-            yield "broken", f"missing or incomplete in {self.runtime.folder}", self.fix_command
+            yield "broken", f"missing or incomplete in {runtime.folder}", self.fix_command
 
     def agent(self, installer: Installer) -> Iterator[tuple[str, str, str]]:
         yield from self.hooks(installer)
         if installer.agent is CURSOR and self.has_wide_code_page() and not find_program("pwsh"):
             detail = "through Windows PowerShell it garbles this machine's language"
             yield "warning", detail, "install PowerShell 7"
-        last_event = last_event_of(self.store, installer, all_cards(self.store))
+        last_event = self.last_event(installer, all_cards(self.store))
         yield "ok", f"last event: {readable(last_event) if last_event else 'none yet'}", ""
+
+    def last_event(self, installer: Installer, cards: list[Card]) -> str | None:
+        """A session that was imported, or came by `sync`, says nothing of this machine's hooks."""
+        live = (c for c in cards if c["agent"] == installer.agent.name and "imported" not in c)
+        here = (card for card in live if os.path.exists(state_path(self.store, card["session"])))
+        seen = max((card["seen"] for card in here), default=0)
+        return iso_time(seen) if seen else None
+
+    def status_of(self, installer: Installer, cards: list[Card]) -> AgentStatus:
+        is_present = installer.is_present()
+        return AgentStatus(
+            agent=installer.agent.name,
+            present=is_present,
+            hooks_installed=installer.our_hooks().keys() >= set(installer.events),
+            last_event=self.last_event(installer, cards),
+            problem=self.problem_of(installer) if is_present else "",
+        )
 
     def problem_of(self, installer: Installer) -> str:
         """What is broken in an agent's hooks, or "". `status` says the same."""
@@ -22461,6 +22323,21 @@ class Doctor:
         """A running agent can save its older settings over our entries."""
         return os.path.exists(installation_note(self.store, installer))
 
+    @staticmethod
+    def unused_servers() -> Iterator[tuple[str, str, str]]:
+        """Whoever shared a server under the Rust ai-memory must not think that they still do."""
+        urls = {"AI_MEMORY_SERVER_URL": [os.environ.get("AI_MEMORY_SERVER_URL", "")]}
+        for installer in installers_for(None):
+            with contextlib.suppress(AiMemoryError):  # the agent's own check reports it
+                file = installer.hook_file()
+                urls[f"--server-url in {file.path}"] = [rust_server(h) for *_, h in file.handlers()]
+        for where, named in urls.items():
+            for server in {re.sub(r"^\w+://(?:[^/]*@)?|[/?#].*", "", url) for url in named if url}:
+                address = as_address(host_and_port(server)[0])
+                if not (address and address.is_loopback):
+                    detail = f"{server} ({where}) is not used: memory stays on this machine"
+                    yield "warning", detail, "to share it between machines, use `sync`"
+
     def recent_errors(self) -> Iterator[tuple[str, str, str]]:
         log = self.store.path("local", "errors.jsonl")
         errors = [as_dict(parse_object(line)) for line in read_file(log).splitlines()]
@@ -22478,12 +22355,8 @@ class Doctor:
         with tempfile.TemporaryDirectory(prefix="ai-memory-doctor-") as folder:
             scratch = ScratchStore(Path(folder))
             word = new_id()[:8]
-            hook = [
-                *self.runtime.command()[:-1],
-                plain_path(scratch.store.folder),
-                "hook",
-                "--agent",
-            ]
+            program = [*self.runtime.command()[:-1], plain_path(scratch.store.folder)]
+            hook = [*program, "hook", "--agent"]
             prompt = scratch.payload("first", {"prompt": f"Rename the {word} module."})
             scratch.time([*hook, "claude-code", "--event", "user-prompt-submit"], prompt)
             start = [*hook, "codex", "--event", "session-start"]
@@ -23776,16 +23649,15 @@ class Operations:
             raise AiMemoryError(f"capture is off in {self.scope.name}, so its history isn't read")
         if self.caller:  # an agent would cut a longer reply of its shell
             characters = Reader.SMALL_BATCH
-        name = first_text(answer or {}, "batch")
-        named = TURN_RANGE.fullmatch(name.partition("/")[0])
         if answer is None:
             return Batch(self.wiki, self.scope, (), characters), None
         self.require_capture()
         with exclusively(self.store, "reflecting"):
-            batch = Batch(self.wiki, self.scope, (), characters, named[0] if named else "")
+            name = Batch.name_in(answer, self.scope)
+            batch = Batch(self.wiki, self.scope, (), characters, name)
             if not batch.turns:
                 raise AiMemoryError(f"all of {self.scope.name} has been reflected on already")
-            if named and name != batch.name():
+            if name and name != batch.name():
                 raise AiMemoryError("something was erased meanwhile; have the batch read again")
             reader = self.caller["agent"] if self.caller else "a model"
             try:
@@ -24590,7 +24462,7 @@ def memory_reflect(project: Operations, *, answer: str = "") -> Json:
         checked_answer(answer) if answer else None, Reader.SMALL_BATCH
     )
     if not found:
-        return {"digest": batch.digest() if batch.turns else None}
+        return {"digest": batch.printed()}
     Reflecting(project.wiki, project.scope).announce(found)
     return {
         "kept": [memory.text for memory in found.memories],
@@ -28348,7 +28220,7 @@ def command_reflect(store: Store, options: Options) -> None:
         raise AiMemoryError("--print and --from are for one project, and ask no agent")
     if options.print:
         batch = project.reflect_on(None, DIGEST_CHARACTERS)[0]
-        digest_text = batch.digest() if batch.turns else None
+        digest_text = batch.printed()
         if digest_text or options.json:
             tell(options.json, {"digest": digest_text}, digest_text or "")
         else:
