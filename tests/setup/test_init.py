@@ -163,7 +163,7 @@ def test_on_a_mac_no_new_profile_hides_the_one_that_bash_reads(monkeypatch, tmp_
     monkeypatch.setenv("SHELL", "/bin/bash")
     monkeypatch.setattr(ai_memory, "xdg_config", lambda *below: str(tmp_path.joinpath(*below)))
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert ai_memory.profile_with_path().path == tmp_path / ".profile"
+    assert ai_memory.ShellProfile.with_path().path == tmp_path / ".profile"
 
 
 @posix_only
