@@ -130,6 +130,18 @@ def test_work_since_the_batch_was_printed_still_waits(shop):
     assert digest(shop) == text
 
 
+@pytest.mark.parametrize("days", [1, 9], ids=["later", "earlier"])
+@pytest.mark.parametrize("is_named", [True, False], ids=["named", "unnamed"])
+def test_only_the_turns_that_were_printed_count_as_read(shop, is_named, days):
+    named = {"batch": batch_of(digest(shop))}
+    imported(shop, REVERSAL, days=days)
+    found = reflected(shop, DECISION, **(named if is_named else {}))
+    assert (found["turns"], found["is_finished"]) == (2, False)
+    assert "done already" in refusal(shop, "reflect", "--from", "-", stdin=answer().encode())
+    assert REVERSAL[0] in (text := digest(shop)) and COUPONS[0] not in text
+    assert reflected(shop, REVERSED)["turns"] == 1 and digest(shop) == ""
+
+
 def test_an_answer_cannot_mark_more_as_read_than_a_batch_holds(world):
     long_history(world)
     before = digest(world)
@@ -364,9 +376,20 @@ def test_a_memory_goes_when_any_of_its_quotes_is_purged(world, purged):
     assert texts(world) == [] and world.traces("he leaves") == []
 
 
-def test_an_answer_to_a_batch_from_before_an_erasure_is_refused(shop):
+def test_a_quote_that_is_left_only_in_a_models_title_does_not_save_its_memory(world):
+    imported(world, (f"Note that {GOSSIP}", "Noted."), UV)
+    task = re.findall(r"### Task (\S+)", digest(world))[0]
+    title = {"id": task, "title": "Note who is being fired", "outcome": "Noted."}
+    reflected(world, lesson("fact", "He leaves in spring.", "is being fired"), RULE, tasks=[title])
+    world.run("forget", "--purge", "--text", GOSSIP, "--confirm")
+    assert world.traces("he leaves", "being fired") == []
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["named", "unnamed"])
+def test_an_answer_to_a_batch_from_before_an_erasure_is_refused(shop, is_named):
     imported(shop, (GOSSIP, "Noted."), days=9)
-    stale = answer(DECISION, batch=batch_of(digest(shop)))
+    batch = batch_of(digest(shop))
+    stale = answer(DECISION, batch=batch if is_named else None)
     erase(shop, "gruber")
     assert "erased" in refusal(shop, "reflect", "--from", "-", stdin=stale.encode())
     assert texts(shop) == []
