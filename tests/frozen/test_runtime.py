@@ -103,6 +103,36 @@ def test_a_newer_build_upgrades_in_place_while_it_is_in_use(world, made):
     assert NEWER in world.run("--version", program=launcher).stdout
 
 
+def replace_launcher_as_on_windows(world, monkeypatch, refuses):
+    """Returns what a hook would find after each rename, with None for no launcher."""
+    runtime = ai_memory.Runtime(ai_memory.Store(str(world.data)))
+    runtime.folder.mkdir(parents=True)
+    runtime.launcher.write_bytes(b"old")
+    seen, replace = [], os.replace
+
+    def watched(source, target):
+        if str(source).endswith(".new") and refuses():
+            raise PermissionError
+        replace(source, target)
+        seen.append(runtime.launcher.read_bytes() if runtime.launcher.exists() else None)
+
+    with monkeypatch.context() as patch, contextlib.suppress(PermissionError):
+        patch.setattr(os, "replace", watched)
+        patch.setattr(ai_memory, "WINDOWS", True)
+        runtime.replace_launcher(b"new")
+    return seen
+
+
+def test_an_upgrade_waits_for_a_running_hook_and_leaves_no_gap(world, monkeypatch):
+    is_running = iter([True, True, False])
+    seen = replace_launcher_as_on_windows(world, monkeypatch, lambda: next(is_running))
+    assert seen[-1] == b"new" and None not in seen
+
+
+def test_the_old_launcher_stays_if_a_scanner_holds_the_new_one(world, monkeypatch):
+    assert replace_launcher_as_on_windows(world, monkeypatch, lambda: True)[-1] == b"old"
+
+
 def unpacked_copies(world):
     return {path.name for path in world.temp.glob("_MEI*")}
 
