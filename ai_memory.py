@@ -28208,7 +28208,7 @@ def command_bridge(store: Store, options: Options) -> None:
         "--once": switch("allow only this run, and none by itself"),
         "--off": switch("withdraw what was allowed"),
         "--all-projects": switch("allow or withdraw it for every project") | {"dest": "everywhere"},
-        "--print": switch("print the next batch for any model, and change nothing"),
+        "--print": switch("print the next batch for any model, and keep no memory"),
         "--from": {"metavar": "FILE", "dest": "answer", "help": "take its answer, or - for stdin"},
         **SCOPE_FLAGS,
         **JSON_FLAG,
