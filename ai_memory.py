@@ -8149,23 +8149,6 @@ TOKEN = Regex(rf"[{UNSPACED}]+|{LETTER}+(?:[_./:\\-]{{1,2}}{LETTER}+)*(?:\+\+|#(
 UNSPACED_LETTER = Regex(f"[{UNSPACED}]")
 PUNCTUATION = Regex(r"[\x00-/:-@\[-`{-\x7f]")
 HIRAGANA = Regex(r"[\u3040-\u309f]")
-# "deploy|ment", "retr|ies", "polic|y": each after enough letters to leave a word.
-ENDING = Regex(
-    r"(?<=[a-z]{4})(?:ational|ations?|e?ments?|ness(?:es)?|ities|ings|edly|ions|ate[sd]|ating)\Z"
-    r"|(?<=[a-z]{3})(?:ity|ing|ie[ds]|ers?|ed|ly|ful|ion|ate|al|es?|(?<!s)s|y)\Z"
-)
-IRREGULAR = dict(
-    pair.split(":")
-    for pair in "ate:eat became:become began:begin begun:begin bought:buy broke:break broken:break"
-    " brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose"
-    " drew:draw drove:drive fell:fall felt:feel flew:fly forgot:forget found:find froze:freeze"
-    " frozen:freeze gave:give given:give going:go gone:go got:get grew:grow heard:hear held:hold"
-    " hid:hide hidden:hide hung:hang kept:keep knew:know led:lead lost:lose made:make meant:mean"
-    " met:meet paid:pay people:person ran:run said:say sang:sing saw:see seen:see sent:send"
-    " shown:show sold:sell spent:spend spoke:speak taken:take taught:teach thought:think"
-    " threw:throw thrown:throw told:tell took:take tried:try used:use using:use went:go won:win"
-    " wrote:write written:write".split()
-)
 # A search leaves out the first; a comparison of two texts leaves out both.
 FUNCTION_WORDS = frozenset(
     "a about an and any are as at be been being but by can could did do does for from had has have"
@@ -8182,36 +8165,35 @@ STOP_WORDS = FUNCTION_WORDS.union(
     " already".split()
 )
 MOST_TOKENS_KEPT = 40_000
-# A quick sieve for prompts that may hold a rule. Japanese and Chinese all pass.
-MAY_INSTRUCT = Regex(
-    r"n['’]t|dont|not? |never|must|always|only|instead|use[s ]|avoid|keep|stop |remember|now on"
-    r"|forward"
-    r"|future|rules|constraints|niemals|darf|nunca|jam[aá]"
-    r"|[\u0400-\u04ff\u3000-\uffff]"
-)
-
-
-def stem_of(word: str) -> str:
-    """A word in lower case, without its English ending."""
-    LONGEST_WORD = 64
-    word = IRREGULAR.get(word.casefold(), word.casefold())
-    stem: str = ENDING.sub("", ENDING.sub("", word[:LONGEST_WORD]))  # `rendered` ends as `render`
-    is_doubled = stem != word and len(stem) > 3 and stem[-1] == stem[-2] and stem[-1] not in "ls"
-    return stem[:-1] if is_doubled else stem
-
-
-def is_plain_word(token: str) -> bool:
-    return token.isascii() and token.isalpha() and token[1:].islower()
 
 
 class TokenTerms(dict[str, tuple[str, ...]]):
     """Each token's terms, remembered because most tokens come up many times."""
 
     LONGEST_NAME_PART = 40  # a longer run of letters and digits is a hash
+    LONGEST_WORD = 64
+    # "deploy|ment", "retr|ies", "polic|y": each after enough letters to leave a word.
+    ENDING = Regex(
+        r"(?<=[a-z]{4})(?:ational|ations?|e?ments?|ness(?:es)?|ities|ings|edly|ions|ate[sd]|ating)\Z"
+        r"|(?<=[a-z]{3})(?:ity|ing|ie[ds]|ers?|ed|ly|ful|ion|ate|al|es?|(?<!s)s|y)\Z"
+    )
+    IRREGULAR = dict(
+        pair.split(":")
+        for pair in "ate:eat became:become"
+        " began:begin begun:begin bought:buy broke:break broken:break brought:bring built:build"
+        " came:come caught:catch children:child chose:choose chosen:choose drew:draw drove:drive"
+        " fell:fall felt:feel flew:fly forgot:forget found:find froze:freeze frozen:freeze"
+        " gave:give given:give going:go gone:go got:get grew:grow heard:hear held:hold hid:hide"
+        " hidden:hide hung:hang kept:keep knew:know led:lead lost:lose made:make meant:mean"
+        " met:meet paid:pay people:person ran:run said:say sang:sing saw:see seen:see sent:send"
+        " shown:show sold:sell spent:spend spoke:speak taken:take taught:teach thought:think"
+        " threw:throw thrown:throw told:tell took:take tried:try used:use using:use went:go won:win"
+        " wrote:write written:write".split()
+    )
 
     def __missing__(self, token: str) -> tuple[str, ...]:
-        if is_plain_word(token):
-            terms: tuple[str, ...] = (stem_of(token),)
+        if self.is_plain_word(token):
+            terms: tuple[str, ...] = (self.stem_of(token),)
         elif UNSPACED_LETTER.match(token):  # its letters, and its overlapping pairs
             terms = (*token, *(token[n : n + 2] for n in range(len(token) - 1)))
         else:
@@ -8232,9 +8214,21 @@ class TokenTerms(dict[str, tuple[str, ...]]):
         words[-1] = words[-1].rstrip("+#")
         spellings = dict.fromkeys(("".join(words), *words, *parts, language))
         stems = (
-            TOKEN_TERMS[word][0] if is_plain_word(word) else stem_of(word) for word in spellings
+            self[word][0] if self.is_plain_word(word) else self.stem_of(word) for word in spellings
         )
         return tuple(dict.fromkeys(s if s.isalnum() else PUNCTUATION.sub("", s) for s in stems))
+
+    def stem_of(self, word: str) -> str:
+        """A word in lower case, without its English ending."""
+        word = self.IRREGULAR.get(word.casefold(), word.casefold())
+        shorter = self.ENDING.sub("", word[: self.LONGEST_WORD])
+        stem: str = self.ENDING.sub("", shorter)  # `rendered` ends as `render`
+        is_doubled = len(stem) > 3 and stem[-1] == stem[-2] and stem[-1] not in "ls"
+        return stem[:-1] if is_doubled and stem != word else stem
+
+    @staticmethod
+    def is_plain_word(token: str) -> bool:
+        return token.isascii() and token.isalpha() and token[1:].islower()
 
 
 TOKEN_TERMS = TokenTerms()
@@ -8295,6 +8289,12 @@ class Budget:
         self.characters += len(text)
         self.size += printed_size(text)
 
+    def give(self, passages: Iterable[Passage], size: int = UNLIMITED) -> None:
+        """Up to `size` bytes to each, in order, and no further than the first that has no room."""
+        for passage in passages:
+            if not passage.grow(self, size) and not passage.shown:
+                break
+
 
 def fenced(heading: str, lines: Iterable[str]) -> str:
     return "\n".join((heading, NOTICE, FENCE_START, *lines, FENCE_END))
@@ -8332,8 +8332,7 @@ def as_quotation(text: str, indent: str = "") -> str:
 
 LONGEST_TYPED_PROMPT = 1500  # past that it is a document, whose rules are its own task's
 LONGEST_RULE = 400
-# A code block, or an element such as <pasted_content id="1">…</pasted_content>.
-ENCLOSED = Regex(r"(?s)```.*?(?:```|\Z)|<([A-Za-z][\w-]*+)[^<>\n]*+>.*?</\1\b[^<>\n]*+>")
+SAME_SUBJECT = 0.6  # the share of a rule's terms that a later sentence must have to bear on it
 QUOTATION = Regex(r"""`[^`]*+`|"[^"]++"|“[^“”]*+”|「[^「」]++」|(?<!\w)'[^']{20,}+'(?!\w)""")
 # Up to a full stop that isn't inside code, a file's name or "e.g."
 SENTENCE = Regex(
@@ -8342,12 +8341,12 @@ SENTENCE = Regex(
     r"""[.!?。！？।؟]*+["')\]」』）]*+"""
 )
 LIST_MARK = Regex(r"\s*+(?:[-*+•・]|(?:\d{1,2}|[A-Da-d])[.)、])\s+(?:\[[ xX]\] )?")
-# What a program printed: "$ make", "> quoted", "app.py:12: …", "TypeError: …", "12:03:44 INFO …".
-PRINTED_LINE = Regex(
-    r"\s{4}|\t|\s*+(?:[\[{}>❯$%│=+⚠]|<\w+[ >]|---|@@|at \S+ ?\(|File \"|E  |\d\d[\d/:.-]{4}"
-    r"|\S+\.\w+:\d+|(?:\w*(?:Error|Exception|Warning)|error|warning|fatal|panic|npm|hint|help"
-    r"|remote)(?:[:\[\t]| ERR| WARN| warn)|(?:FAIL|FAILED|ERROR|WARN|WARNING|INFO|DEBUG|PASS)\b"
-    r"|Traceback|\".*\":|(?:env )?[A-Z_]+=\S+ )"
+# A quick sieve for prompts that may hold a rule. Japanese and Chinese all pass.
+MAY_INSTRUCT = Regex(
+    r"n['’]t|dont|not? |never|must|always|only|instead|use[s ]|avoid|keep|stop |remember|now on"
+    r"|forward"
+    r"|future|rules|constraints|niemals|darf|nunca|jam[aá]"
+    r"|[\u0400-\u04ff\u3000-\uffff]"
 )
 # In lower case: "never push to main", "…, and don't amend it", "it must be cents", "触らないで"
 RULE = Regex(
@@ -8373,50 +8372,7 @@ FOR_NOW = Regex(
 RULES_FOLLOW = Regex(
     r"(?i)\b(?:rules|constraints|never|always|do not|don['’]?ts?)\W*\Z|ルール|制約|规则"
 )
-MARKUP_TAG = Regex(r'(?<!`)<[\w-]+ [\w-]+="')  # as a browser's warnings quote an element
-CITING = Regex(r"\b(?:wrote|said|says)\b[^.!?]*+\Z")  # "Bob wrote this in the review"
-OWN_CLAUSE = Regex(r", (?:and|but) |; | but (?=don't|do not|never)| [-–—] ")
 COLONS = (":", "：")
-
-
-def typed_lines(prompt: str) -> Iterator[str]:
-    """The lines that the user surely wrote. A list of rules comes on one line with its lead-in."""
-    if len(prompt) > LONGEST_TYPED_PROMPT or prompt.count("\n#") > 1:
-        return
-    paragraphs = ENCLOSED.sub("\n\n", prompt.replace("\r\n", "\n")).strip("\n").split("\n\n")
-    pasted = -1  # the paragraph where a paste begins. Only a last one beyond it is the user's again
-    for number, paragraph in enumerate(paragraphs):
-        is_last_word = number == len(paragraphs) - 1 and number > pasted
-        if (pasted >= 0 and not is_last_word) or MARKUP_TAG.search(paragraph):
-            continue
-        own, paste = own_lines(paragraph.splitlines())
-        yield from own
-        if paste is not None:
-            pasted = number if paste else number + 1
-
-
-def own_lines(lines: list[str]) -> tuple[list[str], list[str] | None]:
-    """A paragraph's lines up to a paste, and the rest of it if the last one announces that."""
-    for index, line in enumerate(lines):
-        rest = lines[index + 1 :]
-        if PRINTED_LINE.match(line[:300]):
-            return lines[:index], None
-        if line.rstrip("* ").endswith(COLONS) or (rest and CITING.search(line)):
-            items = [item.strip() for item in rest if LIST_MARK.match(item)]
-            if items and RULES_FOLLOW.search(line):
-                return [*lines[:index], " ".join((line, *items))], None
-            return lines[: index + 1], rest
-    return lines, None
-
-
-def typed_sentences(prompt: str) -> Iterator[str]:
-    for line in typed_lines(prompt):
-        if mark := LIST_MARK.match(line):
-            line = line[mark.end() :]
-        if is_list_of_rules(line):
-            yield line
-        else:
-            yield from filter(None, map(str.strip, SENTENCE.findall(line)))
 
 
 def is_list_of_rules(line: str) -> bool:
@@ -8437,47 +8393,92 @@ def is_rule(sentence: str) -> bool:
     return bool(RULE.search(own)) and not FOR_NOW.search(own)
 
 
-def rules_in(prompt: str) -> Iterator[str]:
-    """Of "Fix it, and don't touch the API", only the second half lasts."""
-    for sentence in filter(is_rule, typed_sentences(prompt)):
-        joints = [] if is_list_of_rules(sentence) else [*OWN_CLAUSE.finditer(sentence)]
-        start = 0
-        for joint in joints:
-            if RULE.search(sentence[: joint.start()].lower()):
-                break
-            start = joint.end()
-        yield "… " + sentence[start:] if start else sentence
+class Said:
+    """One prompt, which is split into sentences only when they are wanted."""
+
+    # A code block, or an element such as <pasted_content id="1">…</pasted_content>.
+    ENCLOSED = Regex(r"(?s)```.*?(?:```|\Z)|<([A-Za-z][\w-]*+)[^<>\n]*+>.*?</\1\b[^<>\n]*+>")
+    MARKUP_TAG = Regex(r'(?<!`)<[\w-]+ [\w-]+="')  # as a browser's warnings quote an element
+    # What a program printed: "$ make", "> quoted", "a.py:12: …", "TypeError: …", "12:03:44 INFO …".
+    PRINTED_LINE = Regex(
+        r"\s{4}|\t|\s*+(?:[\[{}>❯$%│=+⚠]|<\w+[ >]|---|@@|at \S+ ?\(|File \"|E  |\d\d[\d/:.-]{4}"
+        r"|\S+\.\w+:\d+|(?:\w*(?:Error|Exception|Warning)|error|warning|fatal|panic|npm|hint|help"
+        r"|remote)(?:[:\[\t]| ERR| WARN| warn)|(?:FAIL|FAILED|ERROR|WARN|WARNING|INFO|DEBUG|PASS)\b"
+        r"|Traceback|\".*\":|(?:env )?[A-Z_]+=\S+ )"
+    )
+    CITING = Regex(r"\b(?:wrote|said|says)\b[^.!?]*+\Z")  # "Bob wrote this in the review"
+    OWN_CLAUSE = Regex(r", (?:and|but) |; | but (?=don't|do not|never)| [-–—] ")
+
+    def __init__(self, text: str, turn: int = 0) -> None:
+        self.text = text
+        self.turn = turn
+        self.lowered = text[:LONGEST_TYPED_PROMPT].lower()
+        self.known_sentences: list[str] = []
+
+    def typed_lines(self) -> Iterator[str]:
+        """Those that the user surely wrote. A list of rules comes on one line with its lead-in."""
+        if len(self.text) > LONGEST_TYPED_PROMPT or self.text.count("\n#") > 1:
+            return
+        text = self.ENCLOSED.sub("\n\n", self.text.replace("\r\n", "\n"))
+        paragraphs = text.strip("\n").split("\n\n")
+        pasted = -1  # the paragraph where a paste begins. Only a last one beyond it is the user's
+        for number, paragraph in enumerate(paragraphs):
+            is_last_word = number == len(paragraphs) - 1 and number > pasted
+            if (pasted >= 0 and not is_last_word) or self.MARKUP_TAG.search(paragraph):
+                continue
+            own, paste = self.own_lines(paragraph.splitlines())
+            yield from own
+            if paste is not None:
+                pasted = number if paste else number + 1
+
+    def own_lines(self, lines: list[str]) -> tuple[list[str], list[str] | None]:
+        """A paragraph's lines up to a paste, and the rest of it if the last one announces that."""
+        for index, line in enumerate(lines):
+            rest = lines[index + 1 :]
+            if self.PRINTED_LINE.match(line[:300]):
+                return lines[:index], None
+            if line.rstrip("* ").endswith(COLONS) or (rest and self.CITING.search(line)):
+                items = [item.strip() for item in rest if LIST_MARK.match(item)]
+                if items and RULES_FOLLOW.search(line):
+                    return [*lines[:index], " ".join((line, *items))], None
+                return lines[: index + 1], rest
+        return lines, None
+
+    def sentences(self) -> list[str]:
+        if not self.known_sentences:
+            for line in self.typed_lines():
+                if mark := LIST_MARK.match(line):
+                    line = line[mark.end() :]
+                found = [line] if is_list_of_rules(line) else map(str.strip, SENTENCE.findall(line))
+                self.known_sentences += filter(None, found)
+        return self.known_sentences
+
+    def rules(self) -> Iterator[str]:
+        """Of "Fix it, and don't touch the API", only the second half lasts."""
+        for sentence in filter(is_rule, self.sentences()):
+            start = 0
+            for joint in () if is_list_of_rules(sentence) else self.OWN_CLAUSE.finditer(sentence):
+                if RULE.search(sentence[: joint.start()].lower()):
+                    break
+                start = joint.end()
+            yield "… " + sentence[start:] if start else sentence
+
+    def sentence_on(self, subject: set[str]) -> str:
+        """A term is the start of its word, so looking for it as text finds the word's forms."""
+        least = SAME_SUBJECT * len(subject)
+        if sum(map(self.lowered.__contains__, subject)) < least:
+            return ""
+        for sentence in self.sentences():
+            if sum(map(sentence.lower().__contains__, subject)) >= least:
+                return sentence if len(subject & terms_of(sentence)) >= least else ""
+        return ""
 
 
 # --- Checks: how a command went, and the last result of each test suite, linter and build ---------
 
-# Group 1 is a tool ("go test"), 2 a task that runs one ("make lint"), 3 a script ("./check.sh").
-CHECK = Regex(
-    r"(?:\S{0,200}/)?"
-    r"(?:(pytest|py\.test|unittest|tox|nox|ruff(?: check| format --check)?|mypy|pyright"
-    r"|flake8|pylint|jest|vitest|mocha|eslint|tsc|biome|playwright test|rspec|rubocop|phpunit|ctest"
-    r"|golangci-lint|shellcheck|pre-commit|(?:go|cargo|dotnet|swift|mix|deno|bazel|flutter|zig)"
-    r"(?: \+\S+)? (?:test|vet|build|check|clippy|nextest|analyze)|node --test"
-    r"|(?:cargo fmt|black|prettier) --check|(?:python[\d.]* )?manage\.py test)(?!\S)"
-    r"|(?!npm ci\b)((?:make|just|task|mise|npm|pnpm|yarn|bun|rake|mvnw?|gradlew?|composer)"
-    r"(?: run| clean| (?:--filter|--prefix|-?-?workspace|-pl|-[CFfw]) \S+| -\S+)*"
-    r" (?:\S*[:_-])?(?:test|lint|check|build|typecheck|verify|ci|e2e|spec|compile)\S*|make\Z"
-    r"|mvnw?(?: clean| -\S+)* (?:package|install)(?!.*skipTests))"
-    r"|((?:(?:python[\d.]*|node|bash|sh|ruby)(?: -\S+)* )?"
-    r"(?>\S*?(?<![a-z])(?:tests?|checks?|lint)(?![a-z]))\S*\.(?:sh|py|[cm]?js|ts|rb|bats|ps1|bat)\b))"
-    r"(?!.* --(?:help|version|collect-only|co\b|no-run|list(?:Tests)?(?!\S)|dry-run))"
-)
-# Where a launcher's own words end: "nix develop -c ", "bash -lc '", "docker exec -it web ".
-LAUNCHER_END = Regex(
-    r" (?:-l?c|--command|--run|--|(?:run|exec)(?: -\S+)*(?: (?!-)\S+(?= ))??) [\"']?(?!-)"
-    r"|(?<= run )\S+ |(?<= exec )\S+ "
-)
 TOTALS = Regex(r"\b\d+ (?:pass|fail|error|test|example|issue|problem)")
-FAILED_TEST = Regex(r"\s*+(?:--- FAIL: |FAILED \S|FAIL: |not ok |[✗✕×●] )")
 SAYS_NO_CAUSE = Regex(r"\ATraceback|\*\*\* |\AFAIL(?:ED)?\W*\Z")
-NONE_RAN = Regex(r"ok\. 0 passed|^running 0 tests")  # cargo ends on its doc-tests
 SETS_VARIABLE = Regex(r"\w+=[^\s`(]*\Z")
-SILENCING = Regex(r" \d?>(?:&\d| ?/dev/null)")
 REDIRECTION = Regex(r" \d?>>?&? ?\S+")
 # What runs between these tells of the code without the session's changes.
 STASHED = Regex(r"(?s)git stash(?! pop| apply).*?git stash (?:pop|apply)")
@@ -8492,21 +8493,33 @@ def working_parts(command: str) -> list[str]:
     return [part for part in parts if not (VIEWER.match(part) or SETS_VARIABLE.match(part))]
 
 
-def find_check(part: str) -> Match[str] | None:
-    """The check that a simple command runs, itself or through a launcher."""
-    found: Match[str] | None = CHECK.match(part)
-    if found or part.startswith(("git ", "gh ")):  # their arguments are messages and paths
-        return found
-    for launcher in LAUNCHER_END.finditer(part):
-        launched = part[launcher.end() :].rstrip("\"'")
-        if found := CHECK.match(launched[COMMAND_PREFIX.match(launched).end() :]):
-            break
-    return found
-
-
 class Check:
     """One run of a test suite, linter or build."""
 
+    # Group 1 is a tool ("go test"), 2 a task for one ("make lint"), 3 a script ("./check.sh").
+    COMMAND = Regex(
+        r"(?:\S{0,200}/)?"
+        r"(?:(pytest|py\.test|unittest|tox|nox|ruff(?: check| format --check)?|mypy|pyright"
+        r"|flake8|pylint|jest|vitest|mocha|eslint|tsc|biome|playwright test|rspec|rubocop|phpunit"
+        r"|ctest|golangci-lint|shellcheck|pre-commit"
+        r"|(?:go|cargo|dotnet|swift|mix|deno|bazel|flutter|zig)"
+        r"(?: \+\S+)? (?:test|vet|build|check|clippy|nextest|analyze)|node --test"
+        r"|(?:cargo fmt|black|prettier) --check|(?:python[\d.]* )?manage\.py test)(?!\S)"
+        r"|(?!npm ci\b)((?:make|just|task|mise|npm|pnpm|yarn|bun|rake|mvnw?|gradlew?|composer)"
+        r"(?: run| clean| (?:--filter|--prefix|-?-?workspace|-pl|-[CFfw]) \S+| -\S+)*"
+        r" (?:\S*[:_-])?(?:test|lint|check|build|typecheck|verify|ci|e2e|spec|compile)\S*|make\Z"
+        r"|mvnw?(?: clean| -\S+)* (?:package|install)(?!.*skipTests))"
+        r"|((?:(?:python[\d.]*|node|bash|sh|ruby)(?: -\S+)* )?(?>\S*?(?<![a-z])"
+        r"(?:tests?|checks?|lint)(?![a-z]))\S*\.(?:sh|py|[cm]?js|ts|rb|bats|ps1|bat)\b))"
+        r"(?!.* --(?:help|version|collect-only|co\b|no-run|list(?:Tests)?(?!\S)|dry-run))"
+    )
+    # Where a launcher's own words end: "nix develop -c ", "bash -lc '", "docker exec -it web ".
+    LAUNCHER_END = Regex(
+        r" (?:-l?c|--command|--run|--|(?:run|exec)(?: -\S+)*(?: (?!-)\S+(?= ))??) [\"']?(?!-)"
+        r"|(?<= run )\S+ |(?<= exec )\S+ "
+    )
+    FAILED_TEST = Regex(r"\s*+(?:--- FAIL: |FAILED \S|FAIL: |not ok |[✗✕×●] )")
+    NONE_RAN = Regex(r"ok\. 0 passed|^running 0 tests")  # cargo ends on its doc-tests
     CHECK_OPTIONS = Regex(r"(?<=mvn)w|(?<=gradle)w| (?:run|clean|[+-]\S+)(?= )")
     NARROWING = Regex(r" (-short|--(?:lib|bins?|doc|lf|last-failed|new-from-rev)|-Dskip\w*)\b")
     WIDENING = Regex(r" (--workspace|--all(?:-\w+)?|--?tags)\b")
@@ -8531,6 +8544,34 @@ class Check:
         self.is_status_hidden = self.hides_status(event["text"].partition(part)[2])
         if self.is_status_hidden:
             self.judge_by_output(event["text"])
+
+    @classmethod
+    def all_in(cls, event: Event, order: int = 0) -> list[Check]:
+        parts = working_parts(STASHED.sub("", event["text"]))
+        return [cls(part, found, event, order) for part in parts if (found := cls.find(part))]
+
+    @classmethod
+    def find(cls, part: str) -> Match[str] | None:
+        """The check that a simple command runs, itself or through a launcher."""
+        found: Match[str] | None = cls.COMMAND.match(part)
+        if found or part.startswith(("git ", "gh ")):  # their arguments are messages and paths
+            return found
+        for launcher in cls.LAUNCHER_END.finditer(part):
+            launched = part[launcher.end() :].rstrip("\"'")
+            if found := cls.COMMAND.match(launched[COMMAND_PREFIX.match(launched).end() :]):
+                break
+        return found
+
+    @classmethod
+    def as_one_if_failed(cls, runs: list[Check], command: str) -> list[Check]:
+        """Which part of a line failed is not known: name them all, unless it may be no check."""
+        has_failed = any(run.passed is False for run in runs)
+        if not has_failed or len(parts := working_parts(command)) == 1:
+            return runs
+        joint = " && " if " && ".join(parts) in command else " … "
+        runs[-1].command = REDIRECTION.sub("", joint.join(parts))
+        runs[-1].passed = False
+        return runs[-1:] if cls.find(parts[-1]) or runs[-1].bad_lines else []
 
     def hides_status(self, after: str) -> bool:
         """Behind a pipe or a semicolon, the exit status is another program's."""
@@ -8573,9 +8614,11 @@ class Check:
         are_covered = all(any(map(path.startswith, prefixes)) for path in paths)
         return are_covered and all(any(t.startswith(own) for t in targets) for own in prefixes)
 
-    def is_misspelt(self) -> bool:
-        """Whether it failed only because there is no such command."""
-        return self.passed is False and any(map(self.NO_SUCH_CHECK.search, self.lines))
+    def is_overtaken(self, later: list[Check]) -> bool:
+        """Any later check makes up for one that failed only because there is no such command."""
+        if later and self.passed is False and any(map(self.NO_SUCH_CHECK.search, self.lines)):
+            return True
+        return any(run.covers(self) for run in later)
 
     def verdict(self) -> str:
         if self.is_detached:
@@ -8586,27 +8629,22 @@ class Check:
 
     def describe(self) -> str:
         place = f" in {one_line(self.folder, 60)}" if self.folder else ""
-        detail = telling_line(self.lines, has_failed=self.passed is False)
+        detail = self.telling_line(self.lines, has_failed=self.passed is False)
         return f"`{one_line(self.command, 100)}`{place} {self.verdict()}{detail}"
 
-
-def telling_line(lines: list[str], has_failed: bool) -> str:
-    """The cause of a failure and the totals, after a colon. "" if the output had neither."""
-
-    def totals_in(lines: list[str]) -> list[str]:
-        tallies = [line for line in lines if TOTALS.search(line)]
-        return [line for line in tallies if not NONE_RAN.search(line)] or tallies
-
-    shown = totals_in(lines)[-1:]
-    if has_failed:
-        tests = [line for line in lines if FAILED_TEST.match(line)][:1]
-        shown[:0] = [*dict.fromkeys(tests + causes_in(lines))][:2]
-        if shown and not any(map(FAILURE_LINE.search, lines)):
-            return f"; its output ended: {one_line(' | '.join(shown), 200)}"
-    detail = " | ".join(
-        one_line(line.strip("= ").removeprefix("FAILED "), 150) for line in dict.fromkeys(shown)
-    )
-    return detail and f": {detail}"
+    @classmethod
+    def telling_line(cls, lines: list[str], has_failed: bool) -> str:
+        """The cause of a failure and the totals, after a colon. "" if the output had neither."""
+        totals = [*filter(TOTALS.search, lines)]
+        shown = ([line for line in totals if not cls.NONE_RAN.search(line)] or totals)[-1:]
+        if has_failed:
+            tests = [*filter(cls.FAILED_TEST.match, lines)][:1]
+            shown[:0] = [*dict.fromkeys(tests + causes_in(lines))][:2]
+            if shown and not any(map(FAILURE_LINE.search, lines)):
+                return f"; its output ended: {one_line(' | '.join(shown), 200)}"
+        bare = (line.strip("= ").removeprefix("FAILED ") for line in dict.fromkeys(shown))
+        detail = " | ".join(one_line(line, 150) for line in bare)
+        return detail and f": {detail}"
 
 
 def causes_in(lines: list[str]) -> list[str]:
@@ -8616,20 +8654,11 @@ def causes_in(lines: list[str]) -> list[str]:
     return raised or [*filter(FAILURE_LINE.search, telling)] or telling[-2:]
 
 
-def checks_in(event: Event, order: int = 0) -> list[Check]:
-    parts = working_parts(STASHED.sub("", event["text"]))
-    return [Check(part, found, event, order) for part in parts if (found := find_check(part))]
-
-
 def command_succeeded(event: Event) -> bool | None:
     """None if that isn't known. An empty search is no failure, and a check behind a pipe can be."""
-    if command_parts(event["text"]) and only_looks(event["text"]):
-        return (
-            True
-            if "ok" in event and SEARCH.match(command_parts(event["text"])[-1])
-            else event.get("ok")
-        )
-    verdicts = [check.passed for check in checks_in(event)]
+    if (parts := command_parts(event["text"])) and all(map(VIEWER.match, parts)):
+        return True if "ok" in event and SEARCH.match(parts[-1]) else event.get("ok")
+    verdicts = [check.passed for check in Check.all_in(event)]
     if False in verdicts:
         return False
     return verdicts[-1] if verdicts else event.get("ok")
@@ -8639,10 +8668,6 @@ def last_checks(events: list[Event], apart: Collection[int] = ()) -> list[Check]
     """The last result of each check, oldest first. Those at the places `apart` don't count."""
     COMMANDS_WEIGHED = 120
     CHECKS_WEIGHED = 32  # beyond them, only failures are
-
-    def is_overtaken(old: Check, runs: list[Check]) -> bool:
-        return bool(runs and old.is_misspelt()) or any(run.covers(old) for run in runs)
-
     latest = {
         (event["text"], event.get("folder"), event.get("background")): order
         for order, event in enumerate(events)
@@ -8651,106 +8676,94 @@ def last_checks(events: list[Event], apart: Collection[int] = ()) -> list[Check]
     checks: list[Check] = []
     later: list[Check] = []
     for order in sorted(latest.values(), reverse=True)[:COMMANDS_WEIGHED]:
-        runs = checks_in(events[order], order)
+        runs = Check.all_in(events[order], order)
         checks[:0] = [
             run
-            for run in as_one_if_failed(runs, events[order]["text"])
-            if (run.passed is False or len(later) < CHECKS_WEIGHED) and not is_overtaken(run, later)
+            for run in Check.as_one_if_failed(runs, events[order]["text"])
+            if (run.passed is False or len(later) < CHECKS_WEIGHED) and not run.is_overtaken(later)
         ]
         later += runs
     return checks
 
 
-def as_one_if_failed(runs: list[Check], command: str) -> list[Check]:
-    """Which part of a line failed is not known: name them all, unless it may be no check at all."""
-    if all(run.passed is not False for run in runs) or len(parts := working_parts(command)) == 1:
-        return runs
-    joint = " && " if " && ".join(parts) in command else " … "
-    runs[-1].command = REDIRECTION.sub("", joint.join(parts))
-    runs[-1].passed = False
-    return runs[-1:] if find_check(parts[-1]) or runs[-1].bad_lines else []
-
-
 # --- Work: a session's plan, files and commits, as its events tell of them ------------------------
 
-READING_TOOLS = (
-    "read",
-    "read_file",
-    "readfile",
-    "read_many_files",
-    "view",
-    "view_file",
-    "notebookread",
-    "grep",
-)
-PRINTS_FILES = Regex(r"(?i:cat|sed|head|tail|nl|bat|less|rg|grep|get-content|type) ")
-FALLBACK = Regex(r"\|\|[^;\n]*")
-SEARCHED_FOR = Regex(r"\A(?:rg|grep)(?: -\S+(?: \d+)?)* \S+")
-REMOVES_FILES = Regex(r"(?:git )?rm (?!.*--cached)|git restore (?!.*--staged)|git checkout .*-- ")
 FILE_ARGUMENT = Regex(r"(?<= )[\w./-]*\w\.[A-Za-z]\w{0,7}(?!\S)")
 QUOTED_ARGUMENT = Regex(r"""'[^']*+'|"[^"]*+\"""")
 WRITTEN_FILE = Regex(r"(?<![\d&])>>? ?([\w./-]*\w\.[A-Za-z]\w{0,7})(?!\S)")
 GIT_FOLDER = Regex(r"""\bgit -C (?:"[^"]*+"|\S++) """)
 
 
-def plan_items(events: Iterable[Event]) -> dict[str, tuple[str, str, Event]]:
-    """The agent's to-do list: each item's text, its status, and the event that last touched it."""
+def open_plan_items(events: Iterable[Event]) -> list[tuple[str, str, Event]]:
+    """Of the agent's to-do list: each one's text and status, and the event that last touched it."""
     items: dict[str, tuple[str, str, Event]] = {}
     for event in events:
         if event["kind"] == "plan" and event.get("ok", True):
-            items = {
-                f"step {n}": (item[0], item[1], event) for n, item in enumerate(event["items"])
-            }
+            steps = enumerate(event["items"])
+            items = {f"step {n}": (item[0], item[1], event) for n, item in steps}
         elif event["kind"] == "task" and event.get("ok", True):
             text, status, _ = items.get(event["task"], ("", "pending", event))
             key = event["task"] or event["id"]
             items[key] = (event.get("text") or text, event.get("status") or status, event)
-    return items
+    return [item for item in items.values() if item[0] and item[1] not in CLOSED_STATUSES]
 
 
-def open_plan_items(events: Iterable[Event]) -> list[tuple[str, str, Event]]:
-    return [
-        item for item in plan_items(events).values() if item[0] and item[1] not in CLOSED_STATUSES
-    ]
+class WorkStep:
+    """What one event read or wrote, and whether that makes it worth a line."""
 
-
-def files_removed(events: list[Event]) -> set[str]:
-    """Those that a command removed or reverted by name, and that no edit has made again."""
-    removed: set[str] = set()
-    for event in events:
-        if event["kind"] == "edit" and event.get("ok", True):
-            removed.difference_update(event["paths"])
-        elif event["kind"] == "command" and event.get("ok") and REMOVES_FILES.search(event["text"]):
-            folder = f"{event['folder']}/" if event.get("folder") else ""
-            for part in filter(REMOVES_FILES.match, command_parts(event["text"])):
-                removed.update(folder + path.removeprefix("./") for path in part.split()[1:])
-    return removed
-
-
-def files_written_by(command: str) -> list[str]:
-    """Through the shell, as by `cat > a.py <<EOF`."""
-    written = (
-        WRITTEN_FILE.findall(QUOTED_ARGUMENT.sub("''", command)) if only_looks(command) else []
+    READING_TOOLS = (
+        "read read_file readfile read_many_files view view_file notebookread grep".split()
     )
-    return [path for path in written if not OWN_NOTES.search(path)]
+    ANNOUNCEMENT = 80  # bytes
+    PRINTS_FILES = Regex(r"(?i:cat|sed|head|tail|nl|bat|less|rg|grep|get-content|type) ")
+    FALLBACK = Regex(r"\|\|[^;\n]*")
+    SEARCHED_FOR = Regex(r"\A(?:rg|grep)(?: -\S+(?: \d+)?)* \S+")
 
+    def __init__(self, event: Event) -> None:
+        self.event = event
+        self.kind = event["kind"]
+        self.text: str = event.get("text", "")
 
-def files_read_by(event: Event) -> list[str]:
-    if event.get("ok") is False:
-        return []
-    if event["kind"] == "tool" and event["text"].lower() in READING_TOOLS:
-        return [path for path in event.get("paths", ()) if "." in path.rpartition("/")[2]]
-    if event["kind"] != "command" or not PRINTS_FILES.search(event["text"]):
-        return []
-    surely_run = FALLBACK.sub("", QUOTED_ARGUMENT.sub("''", event["text"]))
-    parts = filter(PRINTS_FILES.match, command_parts(surely_run))
-    arguments = (REDIRECTION.sub("", SEARCHED_FOR.sub("", part)) for part in parts)
-    return [path for words in arguments for path in FILE_ARGUMENT.findall(words)]
+    def files_read(self) -> list[str]:
+        if self.event.get("ok") is False:
+            return []
+        if self.kind == "tool" and self.text.lower() in self.READING_TOOLS:
+            return [path for path in self.event.get("paths", ()) if "." in path.rpartition("/")[2]]
+        if self.kind != "command" or not self.PRINTS_FILES.search(self.text):
+            return []
+        surely_run = self.FALLBACK.sub("", QUOTED_ARGUMENT.sub("''", self.text))
+        parts = filter(self.PRINTS_FILES.match, command_parts(surely_run))
+        arguments = (REDIRECTION.sub("", self.SEARCHED_FOR.sub("", part)) for part in parts)
+        return [path for words in arguments for path in FILE_ARGUMENT.findall(words)]
+
+    def files_written(self) -> list[str]:
+        """Through the shell, as by `cat > a.py <<EOF`."""
+        if self.kind != "command" or ">" not in self.text or not only_looks(self.text):
+            return []
+        written = WRITTEN_FILE.findall(QUOTED_ARGUMENT.sub("''", self.text))
+        return [path for path in written if not OWN_NOTES.search(path)]
+
+    def is_a_look(self) -> bool:
+        if self.kind == "call" and self.text.lower() in self.READING_TOOLS:
+            return True
+        is_plain = self.kind == "command" and "output" not in self.event
+        return is_plain and not working_parts(self.text) and not self.files_written()
+
+    def says_something(self) -> bool:
+        """The list of files read stands for reading, and "Now the tests:" only announces a step."""
+        if self.kind == "command":
+            is_reading = "output" not in self.event and self.files_read() and only_looks(self.text)
+            return not is_reading or bool(self.files_written())
+        if self.kind == "reply":
+            return size_of(self.text) > self.ANNOUNCEMENT or not self.text.endswith(COLONS)
+        return self.kind != "tool" or self.text.lower() not in self.READING_TOOLS
 
 
 def files_read(events: list[Event]) -> list[str]:
     """The latest first."""
-    paths = dict.fromkeys(path for event in reversed(events) for path in files_read_by(event))
+    paths = dict.fromkeys(
+        path for event in reversed(events) for path in WorkStep(event).files_read()
+    )
     endings = tuple(f"/{path}" for path in paths)  # a command may spell one out in full
     own = (path for path in paths if not (os.path.isabs(path) and path.endswith(endings)))
     return [path for path in own if not OWN_NOTES.search(path)]
@@ -8776,8 +8789,12 @@ class GitHistory:
         # The place among the events of the last command that put changes away, and its name.
         self.settled_at = 0
         self.settled_by = ""
+        # By the place of each event that may change them: the branch, and whether work is stashed.
+        self.states: dict[int, tuple[str, bool]] = {}
         for order, event in enumerate(events):
-            self.add(order, event)
+            if event["kind"] in ("branch", "link", "command"):
+                self.add(order, event)
+                self.states[order] = (self.branch, self.settled_by == "stash")
 
     def add(self, order: int, event: Event) -> None:
         if event["kind"] == "branch":
@@ -8812,7 +8829,7 @@ class GitHistory:
     def read_commits(self, event: Event, command: str) -> None:
         made = commits_made(event)
         if event.get("ok"):
-            self.drop_commits(self.commits_undone_by(command))
+            self.drop_commits(sum(int(n or 1) for n in self.UNDONE_COMMITS.findall(command)))
         if made and "--amend" in command:
             self.drop_commits(1)
         for branch, sha, subject in made:
@@ -8825,26 +8842,13 @@ class GitHistory:
         for subject in [*self.commits][::-1][:count]:
             del self.commits[subject]
 
-    def commits_undone_by(self, command: str) -> int:
-        return sum(int(count or 1) for count in self.UNDONE_COMMITS.findall(command))
-
 
 # --- Passages: stored words under a label of ours, as long as there is room for -------------------
 
 SHORTEST_EXCERPT = 60
 CUT_MARK = "[…]"
-BREAKS = (
-    "\n\n",
-    "\n",
-    "。",
-    ". ",
-    "? ",
-    "! ",
-    "; ",
-    "、",
-    "，",
-    " ",
-)  # the best place to cut first
+# The best place to cut comes first.
+BREAKS = ("\n\n", "\n", "。", ". ", "? ", "! ", "; ", "、", "，", " ")
 STATEMENT_END = Regex(r"[.?!](?<!\d\.)(?=\s)|[。？！]|(?<![:：])(?=\n)")
 LINK_TO_FILE = Regex(r"\[([^\]\[\n]{1,200}+)\]\((?!https?:)[^()\s]{1,500}+\)")
 # What says nothing once a text is on one line: bold marks, heading marks, rules, a table's frame.
@@ -8860,20 +8864,13 @@ def opening_of(text: str, limit: int, breaks: Sequence[str] = BREAKS) -> str:
     return text[:limit]
 
 
-def ending_of(text: str, limit: int) -> str:
-    """The last whole paragraphs or lines that fit, which may be none."""
-    for mark in BREAKS[:2]:
-        start = text.find(mark, len(text) - limit)
-        if start > 0:
-            return text[start:].strip("\n")
-    return ""
-
-
 def excerpt(text: str, limit: int, for_ending: float = 0.25) -> str:
     """Its opening and its end, where the question or the verdict usually stands."""
     if len(text) <= limit + SHORTEST_EXCERPT // 2:  # the mark would be longer than what it saves
         return text
-    ending = ending_of(text, int(limit * for_ending))
+    # The last whole paragraphs or lines that fit, which may be none.
+    starts = (text.find(mark, len(text) - int(limit * for_ending)) for mark in BREAKS[:2])
+    ending = next((text[start:].strip("\n") for start in starts if start > 0), "")
     opening = opening_of(text, limit - len(ending))
     mark = f"[… {len(text) - len(opening) - len(ending):,} characters left out]"
     return f"{opening}\n{mark}\n{ending}".rstrip()
@@ -9014,9 +9011,8 @@ class Listing(Passage):
                 break
             kept.append(name)
         more = max(self.total, len(self.names)) - len(kept)
-        return (
-            self.label + as_inert(self.joint.join(kept)) + (f" and {more} more\n" if more else "\n")
-        )
+        ending = f" and {more} more" if more else ""
+        return f"{self.label}{as_inert(self.joint.join(kept))}{ending}\n"
 
 
 class Edits(Listing):
@@ -9040,11 +9036,8 @@ class Edits(Listing):
         return f" ({'; '.join(count + named)})" if count or named else ""
 
 
-def grow_all(passages: Iterable[Passage], budget: Budget, size: int = UNLIMITED) -> None:
-    """In order, and no further than the first that has no room."""
-    for passage in passages:
-        if not passage.grow(budget, size) and not passage.shown:
-            break
+def shown_lines(*passages: Passage) -> list[str]:
+    return "".join(passage.shown for passage in passages).splitlines()
 
 
 def short_paths(paths: list[str]) -> list[str]:
@@ -9061,9 +9054,6 @@ def short_paths(paths: list[str]) -> list[str]:
 # --- The current task: the last request, what it leans on, and its work in order ------------------
 
 FOLLOW_UP = 400  # it may answer a question or pick from a list, and say more besides
-MOST_LEAD_UP = 4  # turns, not counting those with a bare request
-ANNOUNCEMENT = 80
-SUMMING_UP = 400  # a closing reply that is shorter may not say what was found
 PASSING_REMARK = 140  # "Now the tests." A longer one usually says what was found
 LISTED_LINE = Regex(r"(?m)^\s*+(?:[-*+•・|]|#++ |\**(?:\d{1,2}|[A-D])[.):、]|\*\*[^*\n]++\*\*)")
 STOP_REASONS = {
@@ -9095,15 +9085,15 @@ def offers_choice(turn: Turn) -> bool:
 
 def task_start(turns: list[Turn]) -> int:
     """The index of the first turn that the last one leans on, directly or through others."""
+    MOST_LEAD_UP = 4  # turns, not counting those with a bare request
     start = len(turns) - 1
     counted_turns = 0
     while start and counted_turns < MOST_LEAD_UP and len(turns) - start < 10 * MOST_LEAD_UP:
         longest = FOLLOW_UP if start == len(turns) - 1 else SHORT_REQUEST
         if not depends_on(turns[start], turns[start - 1], longest):
             break
-        if start < len(turns) - 1 and any(
-            map(commits_made, events_of(turns[start - 1 : start + 1]))
-        ):
+        both = events_of(turns[start - 1 : start + 1])
+        if start < len(turns) - 1 and any(map(commits_made, both)):
             break  # that work is done
         start -= 1
         counted_turns += size_of(turns[start].prompt) > BARE_REQUEST
@@ -9120,6 +9110,7 @@ def ending_words(turn: Turn) -> str:
 
 def main_finding(turn: Turn) -> Event | None:
     """The longest thing said on the way, where it says more than the reply that closed the turn."""
+    SUMMING_UP = 400  # a closing reply that is shorter may not say what was found
     longest = max(turn.of("reply"), key=lambda event: len(event["text"]), default=None)
     says_more = longest and size_of(longest["text"]) > max(PASSING_REMARK, size_of(turn.answer))
     return longest if says_more and size_of(turn.answer) < SUMMING_UP else None
@@ -9133,23 +9124,6 @@ def asker_of(turn: Turn) -> str:
 
 def approves_plan(event: Event) -> bool:
     return event["kind"] == "tool" and event["text"] in PLAN_TOOLS and bool(event.get("ok"))
-
-
-def agreed_plan(turns: list[Turn]) -> tuple[Turn, str] | None:
-    """The last that the user approved, unless a commit and then a new request followed it."""
-    found = None
-    proposed = ""
-    for turn in turns:
-        found = (turn, turn.prompt) if turn.is_plan else found
-        for event in turn.events:
-            proposed = event["text"] if event.get("form") == "plan" else proposed
-            found = (turn, proposed) if approves_plan(event) and proposed else found
-    is_committed = False
-    for turn in turns[turns.index(found[0]) :] if found else ():
-        if is_committed and size_of(turn.prompt) > BARE_REQUEST:
-            return None
-        is_committed = is_committed or any(map(commits_made, turn.events))
-    return found
 
 
 def open_calls(events: list[Event]) -> list[Event]:
@@ -9176,13 +9150,8 @@ def call_words(call: Event) -> str:
         return f"`{one_line(call.get('text', ''), 200)}`"
     if kind == "edit":
         return f"an edit of {paths}"
-    about = [
-        paths,
-        *call.get("started", ())[1:],
-        *call.get("asked", {}).values(),
-        call.get("options"),
-    ]
-    return " ".join(filter(None, (call.get("text") or kind, *about)))
+    about = [*call.get("started", ())[1:], *call.get("asked", {}).values(), call.get("options")]
+    return " ".join(filter(None, (call.get("text") or kind, paths, *about)))
 
 
 def answer_words(event: Event) -> str:
@@ -9193,34 +9162,35 @@ def answer_words(event: Event) -> str:
 class CommandStep(Statement):
     """Most commands get no room, so their words are found only when they are wanted."""
 
+    SILENCING = Regex(r" \d?>(?:&\d| ?/dev/null)")
+
     def __init__(self, event: Event, under: Passage) -> None:
         super().__init__("- A subagent ran " if "subagent" in event else "- Ran ", "", under)
         self.event = event
 
     def grow(self, budget: Budget, size: int = UNLIMITED) -> bool:
-        self.text = self.text or self.command_words(self.event)
+        self.text = self.text or self.words()
         return super().grow(budget)
 
-    @staticmethod
-    def command_words(event: Event) -> str:
-        parts = working_parts(GIT_FOLDER.sub("git ", event["text"]))
-        is_alone = len(parts) == 1 and not WRITTEN_FILE.search(event["text"])
-        command = parts[0] if is_alone else GIT_FOLDER.sub("git ", event["text"])
-        words = f"`{one_line(SILENCING.sub('', command), 140)}`"
+    def words(self) -> str:
+        event = self.event
+        command = GIT_FOLDER.sub("git ", event["text"])
+        if len(parts := working_parts(command)) == 1 and not WRITTEN_FILE.search(event["text"]):
+            command = parts[0]
+        words = f"`{one_line(self.SILENCING.sub('', command), 140)}`"
         if "elsewhere" in event or event.get("folder"):
             words += f" in {event['folder']}" if event.get("folder") else " outside this checkout"
         lines = event.get("output", "").splitlines()
-        if checks := checks_in(event):
+        if checks := Check.all_in(event):
             check = next((check for check in checks if check.passed is False), checks[-1])
             outcome = f" {check.verdict()}".replace(" ran,", ",")
-            return words + outcome + telling_line(lines, check.passed is False)
+            return words + outcome + Check.telling_line(lines, check.passed is False)
         if event.get("background"):
             return f"{words} was started in the background"
-        if command_succeeded(event) is False:
-            return f"{words} FAILED{telling_line(lines, has_failed=True)}"
-        return (
-            f"{words} printed: {one_line(causes_in(lines)[-1], 150)}" if causes_in(lines) else words
-        )
+        if event.get("ok") is False and command_succeeded(event) is False:
+            return f"{words} FAILED{Check.telling_line(lines, has_failed=True)}"
+        causes = causes_in(lines)
+        return f"{words} printed: {one_line(causes[-1], 150)}" if causes else words
 
 
 class CurrentTask:
@@ -9229,12 +9199,14 @@ class CurrentTask:
     def __init__(self, turns: list[Turn], plan: str = "") -> None:
         """`plan` is the one that was agreed, which is shown apart."""
         self.turns = turns
+        last = turns[-1]
         plans = [event["text"] for event in events_of(turns) if event.get("form") == "plan"]
         self.plan = plan
         self.shown_plan = plans[-1] if plans and plans[-1] != plan else ""  # not one it replaced
-        self.is_finished = turns[-1].is_answered()
+        self.is_finished = last.is_answered()
         self.heading = Passage("## What led up to it, oldest first")
         self.passages = [self.heading]
+        self.request: list[Passage] = []
         self.earlier_requests: list[Passage] = []
         self.earlier_answers: list[Passage] = []  # and plans
         self.decisive: list[Passage] = []  # the user's words in mid-turn, and calls left open
@@ -9248,10 +9220,12 @@ class CurrentTask:
         self.lead_up = self.passages  # which is shown after all that is of the present
         self.heading = Passage(self.status())
         self.passages = [self.heading]
-        if (stop := turns[-1].stop) and stop.get("text", "") not in ("", "rate_limit"):
+        if (stop := last.stop) and stop.get("text", "") not in ("", "rate_limit"):
             self.add(Passage("Its client said: ", stop["text"], self.heading), self.cause)
-        self.request = self.add_request(turns[-1])
-        self.add_work(turns[-1])
+        place = f"Turn {last.number}, the latest. " if last.number > 1 else ""
+        if last.prompt:
+            self.add(Quotation(place + asker_of(last), last.prompt, self.heading), self.request)
+        self.add_work(last)
 
     def status(self) -> str:
         turn = self.turns[-1]
@@ -9268,13 +9242,6 @@ class CurrentTask:
             self.passages.append(passage)
             claim.append(passage)
 
-    def add_request(self, turn: Turn) -> list[Passage]:
-        request: list[Passage] = []
-        place = f"Turn {turn.number}, the latest. " if turn.number > 1 else ""
-        if turn.prompt:
-            self.add(Quotation(place + asker_of(turn), turn.prompt, self.heading), request)
-        return request
-
     def add_lead_up(self, turn: Turn) -> None:
         place = ", in an earlier session" if turn.is_inherited else ""
         label = f"Turn {turn.number}{place} ({ending_words(turn)}). {asker_of(turn)}"
@@ -9287,11 +9254,8 @@ class CurrentTask:
         self.work = self.heading
         finding = main_finding(turn)
         for event in turn.of("prompt", "answer", "summary", "reply"):
-            if (
-                event is finding
-                or event["kind"] in ("prompt", "answer")
-                or event.get("form") == "plan"
-            ):
+            is_users = event["kind"] in ("prompt", "answer")
+            if is_users or event is finding or event.get("form") == "plan":
                 self.add_step(event)
         label = f"Agent, closing turn {turn.number}:"
         reply = Quotation(label, without_file_links(turn.answer), self.heading)
@@ -9308,17 +9272,16 @@ class CurrentTask:
         last = replies[-1] if replies else None
         is_commented_on = bool(last)  # the agent has since said what it made of a look
         for place, event in enumerate(events):
+            step = WorkStep(event)
             if event is last:
                 self.add_last_message(turn, event)
                 is_commented_on = False
-            elif (is_commented_on and self.is_a_look(event)) or self.was_retried(events, place):
+            elif (is_commented_on and step.is_a_look()) or self.was_retried(events, place):
                 continue
             elif event["kind"] == "call" and event in left_open:
-                label = (
-                    "- No result is on record for " if is_commented_on else "- No result came for "
-                )
+                label = f"- No result {'is on record' if is_commented_on else 'came'} for "
                 self.add(Passage(label, call_words(event), self.work), self.decisive)
-            elif self.says_something(event):
+            elif step.says_something():
                 self.add_step(event)
         if turn is not self.turns[-1] or last not in events:
             return
@@ -9342,10 +9305,9 @@ class CurrentTask:
         elif kind == "answer":
             self.add(Passage("- Asked ", answer_words(event), self.work), self.decisive)
         elif kind == "refusal":
-            self.add(
-                Passage("- Refused, and not done: ", self.refusal_words(event), self.work),
-                self.decisive,
-            )
+            reason = f". The reason given: {event['output']}" if event.get("output") else ""
+            words = call_words(event) + reason
+            self.add(Passage("- Refused, and not done: ", words, self.work), self.decisive)
         elif label := speaker_of(event):
             form = Recap if event.get("form") == "compact" else Quotation
             form = Findings if kind == "report" else form
@@ -9359,7 +9321,7 @@ class CurrentTask:
             self.add(passage, self.earlier_answers)
         elif event["kind"] == "reply" and size_of(passage.text) < PASSING_REMARK:
             before = self.passages[-1]
-            is_on_check = isinstance(before, CommandStep) and checks_in(before.event)
+            is_on_check = isinstance(before, CommandStep) and Check.all_in(before.event)
             self.add(passage, self.findings if is_on_check else self.routine)
         else:
             self.add(passage, self.findings)
@@ -9369,14 +9331,13 @@ class CurrentTask:
             editor = "- A subagent edited " if "subagent" in event else "- Edited "
             places = zip(event["paths"], event.get("where") or [""] * 200, strict=False)
             self.add_files(editor if event.get("ok", True) else "- Failed to edit ", dict(places))
-        elif event["kind"] == "command" and (written := files_written_by(event["text"])):
+        elif written := WorkStep(event).files_written():
             self.add_files("- Wrote to ", dict.fromkeys(written, ""))
         elif event["kind"] == "command":
             self.add(CommandStep(event, self.work), self.routine)
         elif "started" in event:
-            self.add(
-                Passage("- Started a subagent: ", event["started"][1], self.work), self.routine
-            )
+            job = event["started"][1]
+            self.add(Passage("- Started a subagent: ", job, self.work), self.routine)
         elif approves_plan(event):
             self.add(Passage("- The user approved the plan", under=self.work), self.decisive)
 
@@ -9389,36 +9350,11 @@ class CurrentTask:
         step.extend(places)
 
     @staticmethod
-    def refusal_words(refusal: Event) -> str:
-        reason = refusal.get("output")
-        return (
-            f"{call_words(refusal)}. The reason given: {reason}" if reason else call_words(refusal)
-        )
-
-    @staticmethod
     def was_retried(steps: list[Event], place: int) -> bool:
         """Whether it is an edit that failed, of files that a later one did change."""
         if steps[place]["kind"] != "edit" or steps[place].get("ok", True):
             return False
         return {*steps[place]["paths"]} <= {*changed_files(steps[place:])}
-
-    @staticmethod
-    def is_a_look(step: Event) -> bool:
-        text = step.get("text", "")
-        if step["kind"] == "call" and text.lower() in READING_TOOLS:
-            return True
-        is_plain = step["kind"] == "command" and "output" not in step
-        return is_plain and not working_parts(text) and not files_written_by(text)
-
-    @staticmethod
-    def says_something(step: Event) -> bool:
-        """The list of files read stands for reading, and "Now the tests:" only announces a step."""
-        if step["kind"] == "command":
-            is_plain = "output" not in step and only_looks(step["text"])
-            return not (is_plain and files_read_by(step)) or bool(files_written_by(step["text"]))
-        if step["kind"] == "reply":
-            return size_of(step["text"]) > ANNOUNCEMENT or not step["text"].endswith(COLONS)
-        return step["kind"] != "tool" or step["text"].lower() not in READING_TOOLS
 
 
 def speaker_of(event: Event) -> str:
@@ -9440,108 +9376,189 @@ def speaker_of(event: Event) -> str:
 
 # --- The account: the current task, the repository, the user's rules and the history, in a budget
 
-SAME_SUBJECT = 0.6  # the share of a rule's terms that a later sentence must have to bear on it
 # The room that a passage may claim, in bytes.
 ONE_LINE = 120
 FEW_LINES = 300
 PARAGRAPH = 600
 
 
-def branch_lines(git: GitHistory, branch: str, under: Passage) -> list[Passage]:
-    """The present branch, and any other that the session worked on last or has a request for."""
-    lines: list[Passage] = []
-    for name in dict.fromkeys((branch, git.branch, *[*git.branch_of.values()][-2:])):
-        link = git.pull_request(name)
-        words = f"`{name}`, with pull request {link}" if link else f"`{name}`"
-        if name and name == branch:
-            lines.append(Statement("- Branch ", words, under))
-        elif name:
-            lines.append(Statement("- Earlier, the session was on branch ", words, under))
-        elif link:
-            lines.append(Statement("- Pull request ", link, under))
-    return lines
+class RepositoryPart:
+    """The branches, files, commits and checks: as git has them now, or else as events left them."""
 
+    CHECKS_SHOWN = 4
+    FAILURES_SHOWN = 6
+    COMMITS_SHOWN = 3
+    UNCOMMITTED_NAMED = 25
+    REMOVES_FILES = Regex(
+        r"(?:git )?rm (?!.*--cached)|git restore (?!.*--staged)|git checkout .*-- "
+    )
 
-def last_edit_in(events: list[Event], changed: int) -> int:
-    """`changed` is when an uncommitted file last changed, which a command or a person may do."""
-    last = -1
-    for order, event in enumerate(events):
-        if event["kind"] == "edit" and event.get("ok", True) and "git" not in event:
-            last = order
-        elif event["kind"] == "command" and event["at"] < changed:
-            last = order + 1
-    return last
+    def __init__(self, turns: list[Turn], live: WorkTree | None) -> None:
+        self.turns = turns
+        self.events = events_of(turns)
+        self.git = GitHistory(self.events)
+        self.edited = changed_files(self.events)
+        # Last, so that git has had time to answer.
+        self.live = live = live if live and live.entries() is not None else None
+        self.branch = live.branch() if live else self.git.branch
+        self.heading = Passage(f"## Repository{' now' if live else ', as the session left it'}")
+        self.passages = [self.heading]
+        if live and (operation := live.operation()):
+            self.state("- ", operation)
+        if live and live.repository.root != live.repository.main_root:
+            self.state("- In the worktree ", live.shown(slashed(live.project.root)))
+        self.add_branches()
+        groups = self.add_uncommitted(live) if live else self.recorded_files()
+        for label, paths in groups.items():
+            self.passages.append(Listing(label, short_paths(paths), self.heading))
+        self.add_commits()
+        self.add_checks()
 
+    def state(self, label: str, text: str) -> None:
+        self.passages.append(Statement(label, text, self.heading))
 
-def steps_on_other_code(events: list[Event], place: str) -> set[int]:
-    """Those in another worktree, and those while a branch was visited or the work was stashed."""
-    places = [e["place"] for e in events if "place" in e and e["kind"] != "open"]
-    edited = [e["place"] for e in events if "place" in e and e["kind"] == "edit"]
-    here = home = place if place in places else (edited or places or [""])[-1]
-    git = GitHistory([])
-    left: dict[tuple[str, bool], int] = {}  # when each state of the code was, with no edit since
-    state = ("", False)
-    apart: set[int] = set()
-    for order, event in enumerate(events):
-        here = event.get("place", here) if places else home
-        git.add(order, event)
-        before, state = state, (git.branch, git.settled_by == "stash")
-        if here != home:
-            apart.add(order)
-        if event["kind"] == "edit":
-            left.clear()
-        elif state != before:
-            apart.update(range(left.pop(state, order) + 1, order))
-            left[before] = order
-    return apart
+    def add_branches(self) -> None:
+        """The present one, and any other that the session worked on last or has a request for."""
+        git = self.git
+        for name in dict.fromkeys((self.branch, git.branch, *[*git.branch_of.values()][-2:])):
+            link = git.pull_request(name)
+            words = f"`{name}`, with pull request {link}" if link else f"`{name}`"
+            if name and name == self.branch:
+                self.state("- Branch ", words)
+            elif name:
+                self.state("- Earlier, the session was on branch ", words)
+            elif link:
+                self.state("- Pull request ", link)
 
+    def add_uncommitted(self, live: WorkTree) -> dict[str, list[str]]:
+        """Returns the other files that were edited, by their labels."""
+        changes = live.uncommitted()
+        order = [*dict.fromkeys((*filter(changes.__contains__, self.edited), *changes))]
+        named = order[: self.UNCOMMITTED_NAMED]
+        names = [f"{live.shown(path)} ({changes[path]})" for path in named] or ["nothing"]
+        self.passages.append(Listing("- Uncommitted: ", names, self.heading, total=len(order)))
+        here = live.project.place
+        own = changed_files([event for event in self.events if event.get("place", here) == here])
+        others = [path for path in self.edited if path not in changes]
+        groups: dict[str, list[str]] = {}
+        checkouts: dict[str, str] = {}  # by folder, since finding one asks the disk
+        for path in others[: 2 * self.UNCOMMITTED_NAMED]:
+            folder = os.path.dirname(absolute_in(path, live.project.root))
+            if folder not in checkouts:
+                checkouts[folder] = path_key(checkout_around(folder))
+            if path in own and checkouts[folder] == path_key(live.repository.root):
+                label = "- Edited in the session, and now committed, reverted or ignored: "
+            else:
+                label = "- Edited in a submodule or another checkout, committed or not: "
+            groups.setdefault(label, []).append(path)
+        return groups
 
-def telling_runs(latest: list[Check], last_edit: int) -> list[list[Check]]:
-    """The newest check, those that no edit has outdated, and first of all those left failing."""
-    runs: dict[tuple[int, bool | None], list[Check]] = {}
-    for check in reversed(latest):
-        is_current = not runs or check.order >= last_edit or (check.order, True) in runs
-        if is_current or check.passed is False:
-            runs.setdefault((check.order, check.passed), []).insert(0, check)
-    return sorted(runs.values(), key=lambda checks: checks[0].passed is not False)
+    def recorded_files(self) -> dict[str, list[str]]:
+        """Without git, all that is known of a file is which of its commands followed the edit."""
+        since = changed_files(self.events[self.git.settled_at :])
+        removed = self.files_removed()
+        groups: dict[str, list[str]] = {}
+        for path in self.edited:
+            if os.path.isabs(path):  # what was committed here says nothing of it
+                label = "- Edited outside this project, committed or not: "
+            elif path in removed:
+                label = "- Edited, and then removed or reverted: "
+            elif path in since:
+                label = "- Edited, latest first: "
+            else:
+                label = f"- Edited before its last `git {self.git.settled_by}`: "
+            groups.setdefault(label, []).append(path)
+        return groups
 
+    def files_removed(self) -> set[str]:
+        """Those that a command removed or reverted by name, and that no edit has made again."""
+        removed: set[str] = set()
+        for event in self.events:
+            has_run = event["kind"] == "command" and event.get("ok")
+            if event["kind"] == "edit" and event.get("ok", True):
+                removed.difference_update(event["paths"])
+            elif has_run and self.REMOVES_FILES.search(event["text"]):
+                folder = f"{event['folder']}/" if event.get("folder") else ""
+                for part in filter(self.REMOVES_FILES.match, command_parts(event["text"])):
+                    removed.update(folder + path.removeprefix("./") for path in part.split()[1:])
+        return removed
 
-def plan_lines(turns: list[Turn], task: CurrentTask) -> list[Passage]:
-    """Agents neglect their to-do lists, so only one that this task touched is of the present."""
-    touched = {id(event): turn for turn in task.turns for event in turn.of("plan", "task")}
-    items = [item for item in open_plan_items(events_of(turns)) if id(item[2]) in touched]
-    if not items:
-        return []
-    number = max(touched[id(event)].number for _, _, event in items)
-    when = "" if number == turns[-1].number else f", as it stood in turn {number}"
-    lead_in = Passage(f"Not ticked off on the agent's to-do list{when}:", under=task.heading)
-    marks = {"in_progress": " (in progress)"}
-    return [
-        lead_in,
-        *(Passage("- ", text + marks.get(status, ""), lead_in) for text, status, _ in items),
-    ]
+    def add_commits(self) -> None:
+        """What git has now, or where it can't be asked, what the session made on this branch."""
+        if self.live and (commits := self.live.unpushed()):
+            label = "- Commits not pushed: "
+            shown = [one_line(self.live.shown(c), 90) for c in commits[: self.COMMITS_SHOWN]]
+        else:
+            label = "- The session committed on this branch, newest first: "
+            git = self.git
+            own = (s for s in reversed(git.commits) if git.made_on[s] in ("", self.branch))
+            commits = [f"{git.commits[subject]} {subject}".strip() for subject in own]
+            shown = commits[: self.COMMITS_SHOWN]
+        if commits:
+            self.passages.append(Listing(label, shown, self.heading, "; ", len(commits)))
 
+    def add_checks(self) -> None:
+        """A failure stands until that check passes, but old ones don't crowd out the last pass."""
+        if not (latest := last_checks(self.events, self.steps_on_other_code())):
+            return
+        last_edit = self.last_edit()
+        last_pass = max((check.order for check in latest if check.passed), default=-1)
+        turn_at = [turn for turn in self.turns for _ in turn.events]
+        for checks in self.telling_runs(latest, last_edit):
+            order = checks[0].order
+            notes = [] if turn_at[order] is self.turns[-1] else [f"in turn {turn_at[order].number}"]
+            notes += ["files were edited since"] if order < last_edit else []
+            if checks[0].passed is False and order < last_pass:
+                notes.append("it was not run again, though another check passed later")
+            if len(checks) == 1:
+                words = checks[0].describe()
+            else:  # whose totals the command line printed is not known
+                names = ", ".join(f"`{one_line(check.command, 70)}`" for check in checks)
+                words = f"{names} {checks[-1].verdict()}"
+            self.state("- Last run of ", f"{words} ({'; '.join(notes)})" if notes else words)
 
-class Said:
-    """One prompt, split into sentences only if a rule's subject comes up in it."""
+    def telling_runs(self, latest: list[Check], last_edit: int) -> list[list[Check]]:
+        """The newest check, those that no edit has outdated, and first of all those that fail."""
+        runs: dict[tuple[int, bool | None], list[Check]] = {}
+        for check in reversed(latest):
+            is_current = not runs or check.order >= last_edit or (check.order, True) in runs
+            if is_current or check.passed is False:
+                runs.setdefault((check.order, check.passed), []).insert(0, check)
+        failing = [run for run in runs.values() if run[0].passed is False][: self.FAILURES_SHOWN]
+        others = [run for run in runs.values() if run[0].passed is not False]
+        return failing + others[: max(1, self.CHECKS_SHOWN - len(failing))]
 
-    def __init__(self, turn: int, text: str) -> None:
-        self.turn = turn
-        self.text = text
-        self.lowered = text[:LONGEST_TYPED_PROMPT].lower()
-        self.sentences: list[str] | None = None
+    def last_edit(self) -> int:
+        """Its place among the events. A command or a person may change an uncommitted file too."""
+        changed = self.live.last_change() if self.live else 0
+        for order, event in reversed([*enumerate(self.events)]):
+            if event["kind"] == "edit" and event.get("ok", True) and "git" not in event:
+                return order
+            if event["kind"] == "command" and event["at"] < changed:
+                return order + 1
+        return -1
 
-    def sentence_on(self, subject: set[str]) -> str:
-        """A term is the start of its word, so looking for it as text finds the word's forms."""
-        least = SAME_SUBJECT * len(subject)
-        if sum(map(self.lowered.__contains__, subject)) < least:
-            return ""
-        if self.sentences is None:
-            self.sentences = [*typed_sentences(self.text)]
-        for sentence in self.sentences:
-            if sum(map(sentence.lower().__contains__, subject)) >= least:
-                return sentence if len(subject & terms_of(sentence)) >= least else ""
-        return ""
+    def steps_on_other_code(self) -> set[int]:
+        """Those in another worktree, and those while a branch was visited or work was stashed."""
+        placed = [event for event in self.events if "place" in event and event["kind"] != "open"]
+        places = [event["place"] for event in placed]
+        edited = [event["place"] for event in placed if event["kind"] == "edit"]
+        place = self.live.project.place if self.live else ""
+        here = home = place if place in places else (edited or places or [""])[-1]
+        left: dict[tuple[str, bool], int] = {}  # when each state was left, with no edit since
+        state = ("", False)
+        apart: set[int] = set()
+        for order, event in enumerate(self.events):
+            here = event.get("place", here) if places else home
+            before, state = state, self.git.states.get(order, state)
+            if here != home:
+                apart.add(order)
+            if event["kind"] == "edit":
+                left.clear()
+            elif state != before:
+                apart.update(range(left.pop(state, order) + 1, order))
+                left[before] = order
+        return apart
 
 
 class PastTurn(Statement):
@@ -9577,11 +9594,8 @@ class PastTurn(Statement):
         # A reply ends on what is left open, or on the question that a bare "yes" then answers.
         is_asked = closing_question(answer) and size_of(self.following.prompt) <= BARE_REQUEST
         ending = answer.rpartition("\n\n")[2]
-        if (
-            outcome.endswith(CUT_MARK)
-            and (is_asked or size > ONE_LINE)
-            and ending[:30] not in outcome
-        ):
+        lacks_ending = outcome.endswith(CUT_MARK) and ending[:30] not in outcome
+        if lacks_ending and (is_asked or size > ONE_LINE):
             outcome += f" {gist(ending, max(ONE_LINE, size // 2))}"
         if size > ONE_LINE and (finding := main_finding(turn)):
             return f"{gist(finding['text'], size)} Closing: {outcome}"
@@ -9609,10 +9623,6 @@ def gist(text: str, size: int) -> str:
 class Account:
     """All that can be said of a session and of those that it continued."""
 
-    CHECKS_SHOWN = 4
-    FAILURES_SHOWN = 6
-    COMMITS_SHOWN = 3
-    UNCOMMITTED_NAMED = 25
     RULES_SHOWN = 12
     EVENTS_FOR_FILES_READ = 400
     HISTORY_TURNS = 80  # no budget has room for more lines
@@ -9623,32 +9633,58 @@ class Account:
     def __init__(self, sessions: list[list[Turn]], live: WorkTree | None = None) -> None:
         self.turns = numbered_turns(sessions)
         start = task_start(self.turns)
-        agreed = agreed_plan(self.turns)
+        self.past = self.turns[:start]
+        agreed = self.agreed_plan()
         self.task = CurrentTask(self.turns[start:], agreed[1] if agreed else "")
         self.agreed = self.agreed_lines(*agreed) if agreed else []
-        self.past = self.turns[:start]
-        self.plan = plan_lines(self.turns, self.task)
+        self.plan = self.plan_lines()
         if self.plan and self.task.is_finished:
             self.task.heading.label += ", with to-do items still open"
         self.read = self.files_read()
         self.personal = personal_notes(sessions)
-        laid_down = Passage("## The user laid down (in their words; later turns may override it)")
-        self.rules = [laid_down, *self.rule_lines(self.turns, laid_down)]
-        self.history = [
-            Passage("## Earlier, oldest first (history, in part: later turns override it)")
-        ]
-        self.repository = self.repository_part(live)
+        self.rules = self.rule_lines()
+        earlier = Passage("## Earlier, oldest first (history, in part: later turns override it)")
+        self.history = [earlier]
+        self.repository = RepositoryPart(self.turns, live).passages
+
+    def agreed_plan(self) -> tuple[Turn, str] | None:
+        """The last that the user approved, unless a commit and then a new request followed it."""
+        found = None
+        proposed = ""
+        for turn in self.turns:
+            found = (turn, turn.prompt) if turn.is_plan else found
+            for event in turn.events:
+                proposed = event["text"] if event.get("form") == "plan" else proposed
+                found = (turn, proposed) if proposed and approves_plan(event) else found
+        is_committed = False
+        for turn in self.turns[found[0].number - 1 :] if found else ():
+            if is_committed and size_of(turn.prompt) > BARE_REQUEST:
+                return None
+            is_committed = is_committed or any(map(commits_made, turn.events))
+        return found
 
     def agreed_lines(self, turn: Turn, plan: str) -> list[Passage]:
+        if plan == self.turns[-1].prompt:  # it is shown as the request
+            return []
         paths = (path for event in events_of(self.turns) for path in event.get("paths", ()))
         files = [path for path in paths if "/plans/" in path and OWN_NOTES.search(path)]
         kept = f", kept in {files[-1]}" if files else ""
-        heading = Passage(
-            as_inert(f"## The plan that the user approved in turn {turn.number}{kept}")
-        )
-        if plan == self.turns[-1].prompt:  # it is shown as the request
-            return []
+        title = f"## The plan that the user approved in turn {turn.number}{kept}"
+        heading = Passage(as_inert(title))
         return [heading, Quotation("The agent wrote:", plan, heading)]
+
+    def plan_lines(self) -> list[Passage]:
+        """Agents neglect their to-do lists, so only one that this task touched is current."""
+        touched = {id(event): turn for turn in self.task.turns for event in turn.of("plan", "task")}
+        items = open_plan_items(events_of(self.turns)) if touched else []
+        if not (items := [item for item in items if id(item[2]) in touched]):
+            return []
+        number = max(touched[id(event)].number for _, _, event in items)
+        when = "" if number == self.turns[-1].number else f", as it stood in turn {number}"
+        title = Passage(f"Not ticked off on the agent's to-do list{when}:", under=self.task.heading)
+        marks = {"in_progress": " (in progress)"}
+        texts = (text + marks.get(status, "") for text, status, _ in items)
+        return [title, *(Passage("- ", text, title) for text in texts)]
 
     def files_read(self) -> list[Passage]:
         """Those since the last answer, and then earlier ones that were not edited."""
@@ -9658,46 +9694,22 @@ class Account:
         now = files_read(events_of(self.turns[start:])[-self.EVENTS_FOR_FILES_READ :])
         known = {*now, *changed_files(events_of(self.turns))}
         before = files_read(events_of(self.turns[:start])[-self.EVENTS_FOR_FILES_READ :])
+        older = [path for path in before if path not in known and not os.path.isabs(path)]
         groups = {
             "Files read for this, latest first: ": now,
-            "Files read in earlier turns: ": [
-                path for path in before if path not in known and not os.path.isabs(path)
-            ],
+            "Files read in earlier turns: ": older,
         }
         heading = self.task.heading
         return [Listing(label, short_paths(own), heading) for label, own in groups.items() if own]
 
-    def repository_part(self, live: WorkTree | None) -> list[Passage]:
-        heading = Passage("## Repository, as the session left it")
-        events = events_of(self.turns)
-        git = GitHistory(events)
-        if live and live.entries() is not None:  # last, so that git has had time to answer
-            heading.label = "## Repository now"
-        else:
-            live = None
-        checks = self.check_lines(self.turns, live, heading)
-        branches = branch_lines(git, live.branch() if live else git.branch, heading)
-        if live and live.repository.root != live.repository.main_root:
-            branches.insert(
-                0, Statement("- In the worktree ", live.shown(slashed(live.project.root)), heading)
-            )
-        if live and (operation := live.operation()):
-            branches.insert(0, Statement("- ", operation, heading))
-        files = (
-            self.live_file_lines(events, live, heading)
-            if live
-            else self.recorded_file_lines(events, git, heading)
-        )
-        return [heading, *branches, *files, *self.commit_lines(git, live, heading), *checks]
-
     def lines(self, budget: Budget) -> list[str]:
         if budget.characters > UNLIMITED // 2:
             for turn in self.past:
-                self.history += self.whole_turn(turn, self.history[0])
-            grow_all((p for p in self.passages() if p.under), budget)
+                self.history += self.whole_turn(turn)
+            budget.give(passage for passage in self.passages() if passage.under)
         else:
             self.share_out(budget)
-        return "".join(passage.shown for passage in self.passages()).splitlines()
+        return shown_lines(*self.passages())
 
     def passages(self) -> list[Passage]:
         task = [*self.task.passages, *self.plan, *self.read]
@@ -9710,11 +9722,11 @@ class Account:
         sample = task.turns[-1].prompt or " "
         whole = min(budget.size, budget.characters * size_of(sample) // len(sample))
         task.heading.grow(budget)
-        grow_all(self.personal[:0:-1], budget)
+        budget.give(self.personal[:0:-1])
         claims = self.first_claims(whole)
         claims += self.claims_when_finished() if task.is_finished else self.claims_when_open(whole)
         for passages, size in claims:
-            grow_all(passages, budget, size)
+            budget.give(passages, size)
 
     def first_claims(self, whole: int) -> list[tuple[Sequence[Passage], int]]:
         task = self.task
@@ -9806,122 +9818,22 @@ class Account:
         self.history += lines
         return lines[1:][-1:] + lines[:1] + lines[1:-1][::-1]
 
-    def commit_lines(self, git: GitHistory, live: WorkTree | None, under: Passage) -> list[Passage]:
-        """What git has now, or where it can't be asked, what the session made on this branch."""
-        if live and (unpushed := live.unpushed()):
-            subjects = [
-                one_line(live.shown(commit), 90) for commit in unpushed[: self.COMMITS_SHOWN]
-            ]
-            return [Listing("- Commits not pushed: ", subjects, under, "; ", len(unpushed))]
-        branch = live.branch() if live else git.branch
-        own = (subject for subject in reversed(git.commits) if git.made_on[subject] in ("", branch))
-        commits = [f"{git.commits[subject]} {subject}".strip() for subject in own]
-        label = "- The session committed on this branch, newest first: "
-        listing = Listing(label, commits[: self.COMMITS_SHOWN], under, "; ", len(commits))
-        return [listing] if commits else []
-
-    @staticmethod
-    def recorded_file_lines(events: list[Event], git: GitHistory, under: Passage) -> list[Passage]:
-        """Without git, all that is known of a file is which of its commands followed the edit."""
-        since = changed_files(events[git.settled_at :])
-        removed = files_removed(events)
-        groups: dict[str, list[str]] = {}
-        for path in changed_files(events):
-            if os.path.isabs(path):  # what was committed here says nothing of it
-                label = "- Edited outside this project, committed or not: "
-            elif path in removed:
-                label = "- Edited, and then removed or reverted: "
-            elif path in since:
-                label = "- Edited, latest first: "
-            else:
-                label = f"- Edited before its last `git {git.settled_by}`: "
-            groups.setdefault(label, []).append(path)
-        return [Listing(label, short_paths(paths), under) for label, paths in groups.items()]
-
-    def live_file_lines(self, events: list[Event], live: WorkTree, under: Passage) -> list[Passage]:
-        edited = changed_files(events)
-        changes = live.uncommitted()
-        order = [*dict.fromkeys((*filter(changes.__contains__, edited), *changes))]
-        names = [
-            f"{live.shown(path)} ({changes[path]})" for path in order[: self.UNCOMMITTED_NAMED]
-        ]
-        lines: list[Passage] = [
-            Listing("- Uncommitted: ", names or ["nothing"], under, total=len(order))
-        ]
-        here = live.project.place
-        own_paths = changed_files([event for event in events if event.get("place", here) == here])
-        groups: dict[str, list[str]] = {}
-        for path in [path for path in edited if path not in changes][: 2 * self.UNCOMMITTED_NAMED]:
-            checkout = checkout_around(os.path.dirname(absolute_in(path, live.project.root)))
-            if path in own_paths and path_key(checkout) == path_key(live.repository.root):
-                label = "- Edited in the session, and now committed, reverted or ignored: "
-            else:
-                label = "- Edited in a submodule or another checkout, committed or not: "
-            groups.setdefault(label, []).append(path)
-        lines += [Listing(label, short_paths(own), under) for label, own in groups.items() if own]
-        return lines
-
-    def check_lines(
-        self, turns: list[Turn], live: WorkTree | None, under: Passage
-    ) -> list[Passage]:
-        """A failure stands until that check passes, but old ones don't crowd out the last pass."""
-        events = events_of(turns)
-        last_edit = last_edit_in(events, live.last_change() if live else 0)
-        latest = last_checks(
-            events, steps_on_other_code(events, live.project.place if live else "")
-        )
-        last_pass = max((check.order for check in latest if check.passed), default=-1)
-        runs = telling_runs(latest, last_edit)
-        failing = sum(checks[0].passed is False for checks in runs)
-        del runs[self.FAILURES_SHOWN : failing]
-        lines: list[Passage] = []
-        for checks in runs[: max(self.CHECKS_SHOWN, min(failing, self.FAILURES_SHOWN) + 1)]:
-            turn = self.turn_of_event(turns, checks[0].order)
-            notes = [] if turn is turns[-1] else [f"in turn {turn.number}"]
-            notes += ["files were edited since"] if checks[0].order < last_edit else []
-            if checks[0].passed is False and checks[0].order < last_pass:
-                notes.append("it was not run again, though another check passed later")
-            note = f" ({'; '.join(notes)})" if notes else ""
-            lines.append(Statement("- Last run of ", self.checks_words(checks) + note, under))
-        return lines
-
-    @staticmethod
-    def turn_of_event(turns: list[Turn], order: int) -> Turn:
-        for turn in turns:
-            order -= len(turn.events)
-            if order < 0:
-                break
-        return turn
-
-    @staticmethod
-    def checks_words(checks: list[Check]) -> str:
-        """Of one command line. Where it ran several, whose totals it printed is not known."""
-        if len(checks) == 1:
-            return checks[0].describe()
-        names = ", ".join(f"`{one_line(check.command, 70)}`" for check in checks)
-        return f"{names} {checks[-1].verdict()}"
-
-    def rule_lines(self, turns: list[Turn], under: Passage) -> list[Passage]:
+    def rule_lines(self) -> list[Passage]:
         """Each rule, with the user's last word on its subject, for the reader to judge."""
-        said = [Said(turn.number, text) for turn in turns for text in turn.user_texts()]
+        said = [Said(text, turn.number) for turn in self.turns for text in turn.user_texts()]
+        count = len(said) - len(self.turns[-1].user_texts())
         rules: dict[str, int] = {}
-        for index in self.both_ends_first(len(said) - len(turns[-1].user_texts())):
-            if len(rules) >= self.RULES_SHOWN:
-                break
-            if MAY_INSTRUCT.search(said[index].lowered):
-                for rule in rules_in(said[index].text):
+        for step in range(count):
+            # The newest, the oldest, and so on inwards: ground rules come at a session's start.
+            index = step // 2 if step % 2 else count - 1 - step // 2
+            if len(rules) < self.RULES_SHOWN and MAY_INSTRUCT.search(said[index].lowered):
+                for rule in said[index].rules():
                     rules[rule] = max(index, rules.get(rule, 0))
-        lines: list[Passage] = []
+        lines = [Passage("## The user laid down (in their words; later turns may override it)")]
         for rule, index in sorted(rules.items(), key=lambda entry: entry[1]):
             later = self.later_word_on(rule, said[index + 1 :][-self.HISTORY_TURNS :])
-            lines.append(Statement(f"- Turn {said[index].turn}: ", rule + later, under))
+            lines.append(Statement(f"- Turn {said[index].turn}: ", rule + later, lines[0]))
         return lines
-
-    @staticmethod
-    def both_ends_first(count: int) -> Iterator[int]:
-        """The newest, the oldest, and so on inwards: ground rules come at a session's start."""
-        for step in range(count):
-            yield step // 2 if step % 2 else count - 1 - step // 2
 
     def later_word_on(self, rule: str, later: list[Said]) -> str:
         opening = self.RULES_REASON.split(rule, 1)[0]
@@ -9929,22 +9841,17 @@ class Account:
         for said in reversed(later if subject else []):
             if sentence := said.sentence_on(subject):
                 is_restated = sentence.endswith(rule.removeprefix("… "))
-                return (
-                    ""
-                    if is_restated
-                    else f" (Later, in turn {said.turn}: {one_line(sentence, LONGEST_RULE)})"
-                )
+                note = f" (Later, in turn {said.turn}: {one_line(sentence, LONGEST_RULE)})"
+                return "" if is_restated else note
         return ""
 
-    @staticmethod
-    def whole_turn(turn: Turn, under: Passage) -> list[Passage]:
+    def whole_turn(self, turn: Turn) -> list[Passage]:
         """For `--full`: its request, plans and last reply."""
         task = CurrentTask([Turn()])
-        task.heading = under
-        task.passages = [under]
-        task.shown_plan = next(
-            (e["text"] for e in turn.events[::-1] if e.get("form") == "plan"), ""
-        )
+        task.heading = self.history[0]
+        task.passages = [task.heading]
+        plans = (event["text"] for event in turn.events[::-1] if event.get("form") == "plan")
+        task.shown_plan = next(plans, "")
         task.add_lead_up(turn)
         return task.passages[1:]
 
@@ -9955,9 +9862,7 @@ def numbered_turns(sessions: list[list[Turn]]) -> list[Turn]:
     for turn in inherited:
         turn.is_inherited = True
     *own, last = sessions[-1]
-    turns = (
-        [*sorted(inherited + own, key=lambda turn: turn.at), last] if inherited else sessions[-1]
-    )
+    turns = [*(sorted(inherited + own, key=lambda turn: turn.at) if inherited else own), last]
     for number, turn in enumerate(turns, 1):
         turn.number = number
     return turns
@@ -9985,7 +9890,6 @@ def personal_notes(sessions: list[list[Turn]]) -> list[Passage]:
 
 # --- The whole: an account as dated history -------------------------------------------------------
 
-ROOMY_BUDGET = 1500  # a smaller one has no room for other tasks, or for this program's path
 GOES_ON = Regex(
     r"(?i)\b(?:continu\w*|go on|keep going|carry on|resume|proceed|pick up|left off|finish|handoff"
     r"|what(?:'s| is) (?:next|left)|remaining|the rest|next step|take over|catch me up"
@@ -10006,52 +9910,34 @@ def agent_title(card: Card) -> str:
 def continues(later: list[Turn], earlier: list[Turn]) -> bool:
     """Whether a session took up the work that it was handed. Format 1 may not say."""
     SHARED_WITH_TASK = 0.4  # of a first request's terms, for it to be about the same work
-
-    def says_to_go_on(prompt: str, other_terms: set[str]) -> bool:
-        """As its first words, or as nearly all that it says: not "Fix the resume upload"."""
-        found = GOES_ON.search(prompt)
-        return bool(found and (len(other_terms) < 2 or " " not in prompt[: found.start()].strip()))
-
     opened = changed_files(events_of(later)) + files_read(later[0].events)
     shared = set(changed_files(events_of(earlier))).intersection(opened)
     if not all(map(EVERY_TASKS_FILE.search, shared)):
         return True
     if not earlier[-1].is_answered() and NAMES_AN_AGENT.search(later[0].prompt[:SHORT_REQUEST]):
         return True  # "Claude ran out, you're up"
-    known = terms_of(" ".join(subject_of(earlier)))
+    subject = [earlier[-1].last_words()]
+    for turn in earlier[:1] + earlier[1:][-10:]:
+        subject += [turn.prompt, *(event["text"] for event in turn.of("written"))]
+    known = terms_of(" ".join(text[:LONGEST_TYPED_PROMPT] for text in subject))
+    known |= terms_of(" ".join(text for text, _, _ in open_plan_items(events_of(earlier))))
     for turn in later[:3]:
         opening = turn.prompt[:FOLLOW_UP]
         asked = specific_terms(GOES_ON.sub("", opening))
-        if says_to_go_on(opening, asked):
+        # As its first words, or as nearly all that it says: not "Fix the resume upload".
+        found = GOES_ON.search(opening)
+        if found and (len(asked) < 2 or " " not in opening[: found.start()].strip()):
             return True
         if size_of(opening) <= SHORT_REQUEST:  # in any language, the reply shows what was meant
-            asked = max(
-                asked,
-                specific_terms(turn.last_words()[:FOLLOW_UP]),
-                key=lambda terms: (len(terms & known), len(terms)),
-            )
+            replied = specific_terms(turn.last_words()[:FOLLOW_UP])
+            asked = max(asked, replied, key=lambda terms: (len(terms & known), len(terms)))
         if len(asked) > 1:
             return len(asked & known) > 1 and overlap(asked, known) >= SHARED_WITH_TASK
     return any(turn.prompt for turn in later)
 
 
-def subject_of(turns: list[Turn]) -> Iterator[str]:
-    for turn in turns[:1] + turns[1:][-10:]:
-        yield turn.prompt[:LONGEST_TYPED_PROMPT]
-        yield from (event["text"][:LONGEST_TYPED_PROMPT] for event in turn.of("written"))
-    yield turns[-1].last_words()[:LONGEST_TYPED_PROMPT]
-    yield from (text for text, _, _ in open_plan_items(events_of(turns)))
-
-
 def chain_of(store: Store, card: Card, recent: int | None = RECENT_EVENTS) -> list[list[Turn]]:
     """A session's turns, after those of the sessions whose work it continued, oldest first."""
-
-    def events_handed_over(store: Store, handoff: Event, recent: int | None) -> list[Event]:
-        events = read_events(store, handoff, recent)
-        return [
-            event for event in events if event["at"] <= handoff["at"] or event["kind"] == "note"
-        ]
-
     events = read_events(store, card, recent)
     sessions = [split_turns(events)]
     struck = struck_in(events)
@@ -10061,27 +9947,21 @@ def chain_of(store: Store, card: Card, recent: int | None = RECENT_EVENTS) -> li
         if not source or source["session"] in seen:
             break
         seen.add(source["session"])
-        events = events_handed_over(store, source, recent and recent // 4)
+        events = read_events(store, source, recent and recent // 4)
+        events = [e for e in events if e["at"] <= source["at"] or e["kind"] == "note"]
         earlier = split_turns(without_struck(events, struck))
-        if not source.get("taken") and not continues(
-            turns_since(sessions[0], source["at"]), earlier
-        ):
+        later = [turn for turn in sessions[0] if turn.at >= source["at"]] or sessions[0]
+        if not source.get("taken") and not continues(later, earlier):
             break
         struck += struck_in(events)
         sessions.insert(0, earlier)
     return sessions
 
 
-def turns_since(turns: list[Turn], at: int) -> list[Turn]:
-    return [turn for turn in turns if turn.at >= at] or turns
-
-
 def written_text(turns: list[Turn]) -> str:
     """What a person or an agent wrote to stand for a session, unless it went on."""
     steps = turns[-1].steps("written")
-    if not steps or steps[-1]["kind"] != "written":
-        return ""
-    return str(steps[-1]["text"])
+    return steps[-1]["text"] if steps and steps[-1]["kind"] == "written" else ""
 
 
 def account_lines(
@@ -10092,32 +9972,34 @@ def account_lines(
     if not written or (is_full and sessions[-1][0].prompt):
         return Account(sessions, live).lines(budget)
     passages = [*personal_notes(sessions), Note("", written)]
-    grow_all(passages[1:], budget)
-    return "".join(passage.shown for passage in passages).splitlines()
+    budget.give(passages[1:])
+    return shown_lines(*passages)
 
 
 class Frame:
     """What stands around an account: how to read more, and the other tasks that are open."""
 
     TASKS_LISTED = 5
+    ROOMY_BUDGET = 1500  # a smaller one has no room for other tasks, or for this program's path
+    NOTE_CHARACTERS = 1200
 
-    def __init__(self, program: str = "ai-memory", others: Sequence[Card] = ()) -> None:
+    def __init__(
+        self, program: str = "ai-memory", others: Sequence[Card] = (), later: Card | None = None
+    ) -> None:
         self.program = program
-        self.others = others
-        self.later: Card | None = None  # finished work that is newer than the account's
+        self.others = others[: self.TASKS_LISTED]
+        self.later = later  # finished work that is newer than the account's
 
     def task_lines(self, budget: Budget) -> list[str]:
         title = Passage(f"## Other open tasks here: `{self.program} handoff ID` fetches one")
-        lines = [
-            Passage("- ", task_words(card), title) for card in self.others[: self.TASKS_LISTED]
-        ]
+        lines = [Passage("- ", task_words(card), title) for card in self.others]
         since = Passage(f"## Finished here since: `{self.program} handoff ID` fetches it")
         later = [Passage("- ", task_words(self.later), since)] if self.later else []
-        grow_all(later + lines, budget)
-        return "".join(passage.shown for passage in (since, *later, title, *lines)).splitlines()
+        budget.give(later + lines)
+        return shown_lines(since, *later, title, *lines)
 
-    def footer(self, card: Card, is_roomy: bool = True) -> list[str]:
-        program = self.program if is_roomy else "ai-memory"
+    def footer(self, card: Card, budget: Budget) -> list[str]:
+        program = self.program if budget.characters >= self.ROOMY_BUDGET else "ai-memory"
         has_id = "session" in card and program
         return [f"Read more: `{program} handoff {handoff_id(card)} --full`"] if has_id else []
 
@@ -10129,11 +10011,42 @@ class Frame:
         card: Card,
         live: WorkTree | None,
     ) -> str:
-        is_roomy = budget.characters >= ROOMY_BUDGET
-        more = self.footer(card, is_roomy)
+        is_roomy = budget.characters >= self.ROOMY_BUDGET
+        more = self.footer(card, budget)
         budget.spend(fenced(heading, more))
         others = self.task_lines(budget) if is_roomy else []
         return fenced(heading, account_lines(sessions, budget, live) + others + more)
+
+    def note(self, turns: list[Turn], card: Card, budget: Budget) -> str:
+        """The newest task in a few lines, for a session that may well be about something else."""
+        when = format_time(card["seen"])
+        heading = f"ai-memory: the last work here, by {agent_title(card)}, {when}"
+        room = Budget(min(budget.characters, self.NOTE_CHARACTERS), budget.size)
+        more = self.footer(card, budget)
+        room.spend(fenced(heading, more))
+        title = Passage("## Last task, in short")
+        first = turns[task_start(turns)]
+        last = turns[-1]
+        parts = [Passage("- Asked: ", written_text(turns) or first.prompt, title)]
+        if last is not first:
+            parts.append(Passage("- Asked last: ", last.prompt, title))
+        outcome = gist(without_file_links(last.last_words()), PARAGRAPH)
+        parts.append(Passage(f"- Outcome ({ending_words(last)}): ", outcome, title))
+        if files := changed_files(events_of(turns)):
+            parts.append(Listing("- Files: ", files, title))
+        for size in (ONE_LINE, FEW_LINES, PARAGRAPH):
+            room.give(parts, size)
+        budget.spend(fenced(heading, shown_lines(title, *parts) + more))
+        personal = personal_notes([turns])
+        budget.give(personal[1:])
+        lines = shown_lines(*personal, title, *parts)
+        return fenced(heading, lines + self.task_lines(budget) + more)
+
+    def task_list(self, budget: Budget) -> str:
+        heading = "ai-memory: open work here"
+        budget.spend(fenced(heading, []))
+        lines = self.task_lines(budget)
+        return fenced(heading, lines) if lines else ""
 
 
 def state_words(card: Card) -> str:
@@ -10152,46 +10065,9 @@ def task_words(card: Card) -> str:
     return f"{handoff_id(card)} ({about}): {card.get('title', '')}"
 
 
-def write_note(turns: list[Turn], card: Card, frame: Frame, budget: Budget) -> str:
-    """The newest task in a few lines, for a session that may well be about something else."""
-    NOTE_CHARACTERS = 1200
-    heading = f"ai-memory: the last work here, by {agent_title(card)}, {format_time(card['seen'])}"
-    room = Budget(min(budget.characters, NOTE_CHARACTERS), budget.size)
-    more = frame.footer(card, budget.characters >= ROOMY_BUDGET)
-    room.spend(fenced(heading, more))
-    title = Passage("## Last task, in short")
-    first = turns[task_start(turns)]
-    last = turns[-1]
-    parts: list[Passage] = [Passage("- Asked: ", written_text(turns) or first.prompt, title)]
-    if last is not first:
-        parts.append(Passage("- Asked last: ", last.prompt, title))
-    outcome = gist(without_file_links(last.last_words()), PARAGRAPH)
-    parts.append(Passage(f"- Outcome ({ending_words(last)}): ", outcome, title))
-    if files := changed_files(events_of(turns)):
-        parts.append(Listing("- Files: ", files, title))
-    for size in (ONE_LINE, FEW_LINES, PARAGRAPH):
-        grow_all(parts, room, size)
-    lines = "".join(passage.shown for passage in (title, *parts)).splitlines()
-    budget.spend(fenced(heading, lines + more))
-    grow_all((personal := personal_notes([turns]))[1:], budget)
-    lines[:0] = "".join(passage.shown for passage in personal).splitlines()
-    return fenced(heading, lines + frame.task_lines(budget) + more)
-
-
-def write_task_list(frame: Frame, budget: Budget) -> str:
-    heading = "ai-memory: open work here"
-    budget.spend(fenced(heading, []))
-    lines = frame.task_lines(budget)
-    return fenced(heading, lines) if lines else ""
-
-
 def handoff_budget(chosen: int | None, sessions: list[list[Turn]]) -> Budget:
     """Unless the user chose a budget, an unfinished task may use all the room that a hook has."""
-
-    def is_finished(sessions: list[list[Turn]]) -> bool:
-        return sessions[-1][-1].is_answered()
-
-    return Budget(chosen or (DEFAULT_BUDGET if is_finished(sessions) else HOOK_BYTES))
+    return Budget(chosen or (DEFAULT_BUDGET if sessions[-1][-1].is_answered() else HOOK_BYTES))
 
 
 def write_handoff(
@@ -10259,10 +10135,11 @@ def going_on_clause(prompt: str) -> str | None:
     position = 0
     for clause in CLAUSE_END.split(prompt[:FOLLOW_UP]):
         found = GOES_ON.search(clause) if position < SHORT_REQUEST else None
-        before = clause[: found.start()] if found else ""
-        is_lead_in = not before.isascii() or not terms_of(before) - terms_of(ABOUT_GOING_ON)
-        if found and (is_lead_in or NAMES_AN_AGENT.search(before)):
-            return str(clause)
+        if found:
+            before = clause[: found.start()]
+            is_lead_in = not before.isascii() or terms_of(before) <= terms_of(ABOUT_GOING_ON)
+            if is_lead_in or NAMES_AN_AGENT.search(before):
+                return str(clause)
         position += len(clause)
     return None
 
@@ -10277,8 +10154,8 @@ def leans_on_something(prompt: str) -> bool:
     return not terms and not terms_of(prompt) - {prompt[:1].lower()} and prompt.isascii()
 
 
-def words_of_task(store: Store, card: Card) -> tuple[bytes, bytes]:
-    """What the user said in a task, and all that was said and done in it, in lower case."""
+def match_score(store: Store, card: Card, wanted: list[bytes]) -> float:
+    """0 unless the user typed half of the terms, or all of them came up in the task."""
     logs = [
         read_file(store.path("journal", card["project"], writer, session + ".jsonl"))
         for writer in writers_of(store, card["project"])
@@ -10286,12 +10163,7 @@ def words_of_task(store: Store, card: Card) -> tuple[bytes, bytes]:
     ]
     lines = b"\n".join(logs).split(b"\n")
     asked = b"\n".join(lines_of_kinds(lines, "prompt title written branch")).lower()
-    return asked, asked + b"\n".join(lines_of_kinds(lines, "reply edit command plan")).lower()
-
-
-def match_score(store: Store, card: Card, wanted: list[bytes]) -> float:
-    """0 unless the user typed half of the terms, or all of them came up."""
-    asked, everything = words_of_task(store, card)
+    everything = asked + b"\n".join(lines_of_kinds(lines, "reply edit command plan")).lower()
     counts = [everything.count(term) for term in wanted]
     typed = sum(term in asked for term in wanted)
     if 2 * typed < len(wanted) and not all(counts):
@@ -10308,9 +10180,8 @@ def best_match(store: Store, terms: set[str], cards: list[Card]) -> Card | None:
     by_title = sorted(cards, key=lambda card: -len(terms & terms_of(card.get("title", ""))))
     wanted = [utf8(term) for term in sorted(terms, key=len)[-MOST_NAMING_TERMS:]]
     scored = [(match_score(store, card, wanted), card) for card in by_title[:TASKS_COMPARED]]
-    (best, card), (second, _), *_ = sorted(
-        [*scored, (0, NO_CARD), (0, NO_CARD)], key=lambda entry: -entry[0]
-    )
+    scored.sort(key=lambda entry: -entry[0])
+    (best, card), (second, _), *_ = *scored, (0, NO_CARD), (0, NO_CARD)
     return card if best > CLEAR_LEAD * second else None
 
 
@@ -10330,15 +10201,10 @@ def called_by_title(prompt: str, cards: list[Card]) -> Card | None:
 
 def task_meant(store: Store, prompt: str, cards: list[Card], likeliest: Card | None) -> Card | None:
     """`likeliest` is what a bare "continue" would mean."""
-
-    def is_called_by_id(card: Card, prompt: str) -> bool:
-        return any(word == handoff_id(card) for word in TASK_ID.findall(prompt))
-
     if APPROVED_PLAN.match(prompt):
         return None
-    if named := [
-        card for card in cards if len(prompt) < FOLLOW_UP and is_called_by_id(card, prompt)
-    ]:
+    ids = TASK_ID.findall(prompt) if len(prompt) < FOLLOW_UP else []
+    if named := [card for card in cards if ids and handoff_id(card) in ids]:
         return named[0]
     clause = going_on_clause(prompt)
     if clause is None:
@@ -10353,7 +10219,6 @@ def task_meant(store: Store, prompt: str, cards: list[Card], likeliest: Card | N
 # --- Delivery: which task is shown to whom, and who takes it --------------------------------------
 
 A_FEW_HOURS = 6 * 60 * MINUTE
-REFLOG_COMMIT = Regex(r"> (\d{1,12}) [+-]\d{4}\tcommit(?: \(amend\))?:")
 MEMORIES = "memories"  # their folder among a project's pages
 
 
@@ -10391,16 +10256,65 @@ def checkout_exists(store: Store, place: str) -> bool:
     return bool(place) and is_of_this_system and os.path.isdir(native_path(folder))
 
 
-def work_tree_of(
-    store: Store, card: Card, here: Checkout, is_hurried: bool = True
-) -> WorkTree | None:
-    """Of the checkout that a session worked in, if that is on this machine."""
-    if not isinstance(here, Project) or not here.was_at(card["place"]):
-        if not checkout_exists(store, card["place"]):
+class Changes:
+    """What git has in each checkout. It is asked once, since that is slow."""
+
+    REFLOG_BYTES = 200_000
+    REFLOG_COMMIT = Regex(r"> (\d{1,12}) [+-]\d{4}\tcommit(?: \(amend\))?:")
+
+    def __init__(self, store: Store, here: Checkout, is_hurried: bool) -> None:
+        self.store = store
+        self.here = here
+        self.is_hurried = is_hurried
+        self.trees: dict[str, WorkTree | None] = {}
+        self.uncommitted: dict[str, set[str]] = {}
+
+    def tree_in(self, project: Project) -> WorkTree | None:
+        """One that got no answer in time is asked again."""
+        key = path_key(project.root)
+        if not (tree := self.trees.get(key)) or tree.entries() is None:
+            self.trees[key] = WorkTree.of(project, self.is_hurried)
+        return self.trees[key]
+
+    def tree_of(self, card: Card) -> WorkTree | None:
+        """Of the checkout that a session worked in, if that is on this machine."""
+        here = self.here
+        if not isinstance(here, Project) or not here.was_at(card["place"]):
+            if not checkout_exists(self.store, card["place"]):
+                return None
+            here = Project(self.store, checkout_folder(self.store, card["place"]))
+        if here.problem or not (tree := self.tree_in(here)):
             return None
-        here = Project(store, checkout_folder(store, card["place"]))
-    tree = None if here.problem else WorkTree.of(here, is_hurried)
-    return tree.ask_for_details(Erasures(store)) if tree else None
+        tree.deadline = max(tree.deadline, time.monotonic() + HURRIED_SECONDS)  # for the details
+        return tree.ask_for_details(Erasures(self.store))
+
+    def uncommitted_in(self, root: str) -> set[str]:
+        if root not in self.uncommitted:
+            here = self.here
+            if not isinstance(here, Project) or path_key(here.root) != path_key(root):
+                here = Project(self.store, root)
+            tree = self.tree_in(here)
+            self.uncommitted[root] = {*map(path_key, tree and tree.changed_paths() or ())}
+        return self.uncommitted[root]
+
+    def has_edit_in(self, checkout: str, paths: list[str], since: int) -> bool:
+        if committed := self.first_commit_since(checkout, since):
+            # After a commit, a file that changed again has someone else's edit.
+            paths = [path for path in paths if changed_at(path) <= committed]
+        return bool(paths) and not self.uncommitted_in(checkout).isdisjoint(map(path_key, paths))
+
+    def first_commit_since(self, checkout: str, at: int) -> int:
+        """The end of its second, which is all that git records, or 0."""
+        reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
+        if not os.path.exists(reflog) or changed_at(reflog) <= at:
+            return 0
+        latest = read_file(reflog, max(0, os.path.getsize(reflog) - self.REFLOG_BYTES))
+        seconds = self.REFLOG_COMMIT.findall(latest.decode("utf-8", "replace"))
+        return next((end for second in seconds if (end := int(second) * 1000 + 999) > at), 0)
+
+
+def work_tree_of(store: Store, card: Card, here: Checkout, is_hurried: bool) -> WorkTree | None:
+    return Changes(store, here, is_hurried).tree_of(card)
 
 
 class Offer:
@@ -10411,10 +10325,13 @@ class Offer:
         self.project = project
         self.ledger = ledger
         self.receiver = receiver
-        self.is_hurried = "began" in receiver  # a hook asks
-        self.changes: dict[str, set[str]] = {}  # each checkout's uncommitted files, once asked for
+        self.changes = Changes(store, project, is_hurried=False)  # a hook puts its own here
+        cards = ledger.cards.values()
+        self.interrupted = [
+            c for c in cards if c["status"] == "interrupt" and not c.get("scripted")
+        ]
         self.holders: dict[str, Card] = {}  # by the session that they hold
-        for card in ledger.cards.values():
+        for card in cards:
             if "holds" in card and self.still_holds(card):
                 self.holders |= dict.fromkeys(card["holds"], card)
 
@@ -10444,37 +10361,13 @@ class Offer:
         others = (c for c in self.ledger.cards.values() if c["place"] == card["place"])
         later = {f for c in others if c["worked"] > card["worked"] for f in c.get("files", ())}
         own = (file for file in card["files"] if file not in later and not os.path.isabs(file))
-        paths = [absolute_in(file, root) for file in own]
         by_checkout: dict[str, list[str]] = {}  # some may be in a submodule
-        for path in paths:
+        for path in (absolute_in(file, root) for file in own):
             by_checkout.setdefault(checkout_around(os.path.dirname(path)), []).append(path)
-        return any(self.has_edit_in(top, left, card) for top, left in by_checkout.items() if top)
-
-    def has_edit_in(self, checkout: str, paths: list[str], card: Card) -> bool:
-        if committed := self.first_commit_since(checkout, card["worked"]):
-            # After a commit, a file that changed again has someone else's edit.
-            paths = [path for path in paths if changed_at(path) <= committed]
-        return bool(paths) and not self.uncommitted_in(checkout).isdisjoint(map(path_key, paths))
-
-    @staticmethod
-    def first_commit_since(checkout: str, at: int) -> int:
-        """The end of its second, which is all that git records, or 0."""
-        REFLOG_BYTES = 200_000
-        reflog = os.path.join(Repository(checkout).folder, "logs", "HEAD")
-        if not os.path.exists(reflog) or changed_at(reflog) <= at:
-            return 0
-        latest = read_file(reflog, max(0, os.path.getsize(reflog) - REFLOG_BYTES))
-        seconds = REFLOG_COMMIT.findall(latest.decode("utf-8", "replace"))
-        return next((end for second in seconds if (end := int(second) * 1000 + 999) > at), 0)
-
-    def uncommitted_in(self, root: str) -> set[str]:
-        if root not in self.changes:
-            here = self.project
-            if not isinstance(here, Project) or path_key(here.root) != path_key(root):
-                here = Project(self.store, root)
-            tree = WorkTree.of(here, self.is_hurried)
-            self.changes[root] = {*map(path_key, tree and tree.changed_paths() or ())}
-        return self.changes[root]
+        return any(
+            top and self.changes.has_edit_in(top, paths, card["worked"])
+            for top, paths in by_checkout.items()
+        )
 
     def is_open(self, card: Card) -> bool:
         """Whether it is unfinished, and nobody has taken or closed it."""
@@ -10499,6 +10392,10 @@ class Offer:
         same_branch = card.get("branch", "") == scrub(self.project.branch, 300)
         return same_branch and not checkout_exists(self.store, card["place"])
 
+    def is_nameable(self, card: Card) -> bool:
+        """Whether a prompt here can take it, finished or not."""
+        return self.is_pending(card) and self.is_for_here(card)
+
     def is_set_aside(self, card: Card) -> bool:
         """Dropped, or still going on in another window: only naming it takes it."""
         if self.is_chosen(card):
@@ -10518,25 +10415,24 @@ class Offer:
         if self.is_chosen(card):
             return True, True, worked, card["seen"]
         if was_cut_off(card) and not card.get("cleared") and self.is_untaken(card):
-            later = (c for c in self.ledger.cards.values() if c["worked"] > card["worked"])
-            rivals = (c for c in later if c["status"] == "interrupt" and self.is_untaken(c))
-            own = (
-                c["worked"] - 1
-                for c in rivals
-                if c["place"] == card["place"] and not c.get("scripted")
-            )
-            worked = min([worked + DAY, *own])
+            worked += DAY
+            for other in self.interrupted:
+                is_later = other["worked"] > card["worked"] and other["place"] == card["place"]
+                if is_later and self.is_untaken(other):
+                    worked = min(worked, other["worked"] - 1)
         elif card.get("aside") and card["status"] == "done":
             worked -= A_FEW_HOURS
         return False, not card.get("scripted"), worked, card["seen"]
 
+    def best_first(self, cards: Iterable[Card]) -> list[Card]:
+        return sorted(cards, key=self.rank)[::-1]
+
     def pending(self) -> list[Card]:
-        """Best first, in every checkout."""
-        return sorted(filter(self.is_pending, self.ledger.cards.values()), key=self.rank)[::-1]
+        """In every checkout."""
+        return self.best_first(filter(self.is_pending, self.ledger.cards.values()))
 
     def nameable(self) -> list[Card]:
-        """All that a prompt here can take, finished or not."""
-        return [card for card in self.pending() if self.is_for_here(card)]
+        return self.best_first(filter(self.is_nameable, self.ledger.cards.values()))
 
     def due(self) -> list[Card]:
         """The open tasks here, and the latest work even if it is finished."""
@@ -10547,8 +10443,9 @@ class Offer:
         if not hasattr(self, "latest_card"):
             cards = sorted(self.ledger.cards.values(), key=self.ledger.worked, reverse=True)
             own = self.receiver.get("session")
-            here = [c for c in cards if has_work(c) and c["session"] != own and self.is_for_here(c)]
-            recent = (c for c in here[: Ledger.CARDS_PER_CHECKOUT] if not self.is_set_aside(c))
+            here = (c for c in cards if has_work(c) and c["session"] != own and self.is_for_here(c))
+            newest = zip(range(Ledger.CARDS_PER_CHECKOUT), here, strict=False)
+            recent = (card for _, card in newest if not self.is_set_aside(card))
             self.latest_card = max(recent, key=self.rank, default=None)
         return self.latest_card
 
@@ -10558,9 +10455,10 @@ class Offer:
 
     def finished_since(self, card: Card) -> Card | None:
         """The latest work here, where a task that was cut off earlier goes before it."""
-        later = (c for c in self.nameable() if c["worked"] > card["worked"])
+        later = (c for c in self.ledger.cards.values() if c["worked"] > card["worked"])
         own = (c for c in later if not (c.get("scripted") or c.get("aside") or c.get("cleared")))
-        last = max(own, key=lambda c: c["worked"], default=None)
+        nameable = self.best_first(filter(self.is_nameable, own))
+        last = max(nameable, key=lambda c: c["worked"], default=None)
         return last if last and not self.is_open(last) else None
 
     def likeliest(self, due: list[Card]) -> Card | None:
@@ -10608,12 +10506,6 @@ class Offer:
         is_recent = now_ms() - card["seen"] < A_FEW_HOURS
         return is_recent and card["agent"] != self.receiver.get("agent")
 
-    def pointer(self, program: str) -> str:
-        for card in self.pending():
-            if not self.is_for_here(card) and self.is_open(card):
-                return write_pointer(card, "in another checkout of this project", program)
-        return ""
-
 
 def closing_of(offer: Offer, card: Card, why: str, by: str = "") -> LedgerEntry:
     sessions = {card["session"]: offer.ledger.worked(card)}
@@ -10649,31 +10541,37 @@ class Delivery:
         self.card = session.card
         self.is_heard = True  # or else it may take only a task that it was shown
         self.ledger: Ledger | None = None
-        self.changes: dict[str, set[str]] = {}  # as an Offer has them, so that git is asked once
+        self.changes = Changes(self.store, project, is_hurried=True)
+        self.known_program = ""
         self.budget: Budget | None = None  # for all that the hook prints, once a handoff has set it
         self.budget_for_rules: Callable[[Budget], Budget] = lambda whole: Budget(0, 0)
 
-    def offer(self, fresh: dict[str, Card], claim: bool = False) -> Offer:
+    def known(self) -> Ledger:
+        return self.ledger or self.read_ledger({})
+
+    def read_ledger(self, fresh: dict[str, Card], claim: bool = False) -> Ledger:
         ledger = self.ledger
-        if ledger and len(ledger.members) == 1 and not fresh:  # or else there is more to settle
+        if ledger and len(ledger.members) == 1:  # or else there is more to settle
             ledger.read_logs()
         else:
             ledger = self.ledger = ledger_of(self.store, self.project, claim=claim)
         for key, card in fresh.items():
             if card["revised"] >= ledger.cards.get(key, card)["revised"]:
                 ledger.cards[key] = card
+        return ledger
+
+    def offer(self, ledger: Ledger) -> Offer:
         offer = Offer(self.store, self.project, ledger, self.card)
         offer.changes = self.changes
         return offer
 
-    def frame(self, others: Sequence[Card] = ()) -> Frame:
-        return Frame(self.program(), others)
-
     def program(self) -> str:
-        return program_for(self.store, agent_named(self.card["agent"]).has_powershell)
+        in_powershell = agent_named(self.card["agent"]).has_powershell
+        self.known_program = self.known_program or program_for(self.store, in_powershell)
+        return self.known_program
 
     def fresh_cards(self) -> dict[str, Card]:
-        return current_cards(self.store, self.project, self.offer({}).ledger, self.card["session"])
+        return current_cards(self.store, self.project, self.known(), self.card["session"])
 
     def at_start(self, source: str, last_seen: int) -> str:
         if source == "compact":
@@ -10682,13 +10580,14 @@ class Delivery:
             return ""
         if self.known().is_torn and self.consumes:
             mend_ledger(self.store, self.project.id, LOGS_MENDED_BY_HOOK, self.card["session"])
-            self.known().unsaved += CHECKPOINT_BYTES  # so that the next start reads on from here
+            self.read_ledger({}).unsaved += CHECKPOINT_BYTES  # the next start reads on from here
         fresh = self.fresh_cards()
         if source == "clear":
             self.drop_cleared_work(fresh)
+        due: list[Card] = []
 
         def choose(offer: Offer) -> Card | None:
-            due = offer.due()
+            due[:] = offer.due()
             is_new = due and (source != "resume" or due[0]["worked"] > last_seen)
             if not is_new or source == "clear" or offer.is_set_aside(due[0]):
                 return None
@@ -10696,24 +10595,31 @@ class Delivery:
             return due[0] if is_due else None
 
         offer, held = self.claim(fresh, choose, self.hold)
-        self.watch(due := offer.due())
+        self.watch(due)
         if held:
-            self.announce("showing", held, offer.open_among(due, held))
-            text = self.write(held, offer.open_among(due, held), offer.finished_since(held))
+            self.announce("showing", held, others := offer.open_among(due, held))
+            text = self.write(held, others, offer.finished_since(held))
         else:
             text = "" if source == "resume" else self.in_short(offer, due, source != "clear")
         if text and due and due[0]["status"] == "done" and not offer.is_open(due[0]):
-            return f"{text}\n{offer.pointer(self.program())}".rstrip()
+            return f"{text}\n{self.pointer_elsewhere(offer)}".rstrip()
         return text
 
     def has_been_told(self) -> bool:
         if "holds" not in self.card:
             return False
-        return all(card["worked"] <= self.card["held_at"] for card in self.offer({}).due())
+        return all(c["worked"] <= self.card["held_at"] for c in self.offer(self.known()).due())
+
+    def pointer_elsewhere(self, offer: Offer) -> str:
+        cards = filter(offer.is_pending, offer.ledger.cards.values())
+        for card in offer.best_first(card for card in cards if not offer.is_for_here(card)):
+            if offer.is_open(card):
+                return write_pointer(card, "in another checkout of this project", self.program())
+        return ""
 
     def drop_cleared_work(self, fresh: dict[str, Card]) -> None:
         """Not every agent says why a session ended, but the next one says how it began."""
-        cards = (self.offer(fresh).ledger.cards | fresh).values()
+        cards = (self.read_ledger(fresh).cards | fresh).values()
         own = (card for card in cards if self.shares_window(card, self.card))
         last = max(own, key=lambda card: card["seen"], default=NO_CARD)
         if self.consumes and has_work(last) and not last.get("cleared"):
@@ -10726,19 +10632,20 @@ class Delivery:
     def in_short(self, offer: Offer, due: list[Card], has_note: bool) -> str:
         if not due:
             above = self.task_above()
-            return self.write(above[1], []) if above else offer.pointer(self.program())
+            return self.write(above[1], []) if above else self.pointer_elsewhere(offer)
         budget = self.beside_rules(Budget(self.chosen_budget() or DEFAULT_BUDGET))
         is_waiting = offer.is_set_aside(due[0]) or offer.is_behind_another(due[0])
         if not has_note or is_waiting or offer.is_old(due[0]):
-            return write_task_list(self.frame(offer.open_among(due)), budget)
+            return Frame(self.program(), offer.open_among(due)).task_list(budget)
         turns = numbered_turns(chain_of(self.store, due[0], FIRST_EVENTS))
-        return write_note(turns, due[0], self.frame(offer.open_among(due[1:])), budget)
+        return Frame(self.program(), offer.open_among(due[1:])).note(turns, due[0], budget)
 
     def task_above(self) -> tuple[Offer, Card] | None:
         """In a submodule, the open task of its superproject that edited files in here."""
         if not (above := self.project.superproject()):
             return None
         offer = Offer(self.store, above, ledger_of(self.store, above), self.card)
+        offer.changes = self.changes
         inside = f"{relative_to(self.project.root, above.root)}/"
         for card in offer.open_among(offer.due()):
             if any(file.startswith(inside) for file in card.get("files", ())):
@@ -10760,31 +10667,34 @@ class Delivery:
         state = self.session.state
         held = self.card.pop("holds", {})
         is_new = bool(state.get("undecided") or held)
-        state["undecided"] = is_new and bool(
-            self.card.get("aside") or size_of(prompt) < self.GREETING
-        )
+        is_vague = bool(self.card.get("aside")) or size_of(prompt) < self.GREETING
+        state["undecided"] = is_new and is_vague
         fresh = self.fresh_cards()
-        offer = (
-            self.offer(fresh) if fresh else Offer(self.store, self.project, self.known(), self.card)
-        )
-        self.save_checkpoint()
-        latest = max(
-            (max(c["worked"], c.get("after", 0)) for c in offer.ledger.cards.values()), default=0
-        )
-        if latest > max(now_ms() + MINUTE, self.card["worked"], self.card.get("after", 0)):
-            self.card["after"] = latest + 1  # the clock was set back
+        offer = self.offer(self.read_ledger(fresh) if fresh else self.known())
+        self.keep_up_with(offer.ledger)
         news = self.news(offer, last_turn)
         meant = next(filter(self.was_continued_by, news), None)
         if not meant and (is_new or news or state.get("offered")):
             meant = self.meant_by(prompt, offer, held, None if is_new else news)
         if meant and (text := self.take(meant, fresh, held)) is not None:
             return text
-        if is_new and self.consumes and not offer.nameable():
+        cards = offer.ledger.cards.values()
+        if is_new and self.consumes and not any(map(offer.is_nameable, cards)):
             self.take_from_above(prompt)
         if not news or is_new:
             return self.withdrawal(offer, held)
         self.watch(news + state.get("offered", []))
         return write_pointer(news[0], "that was cut off in this folder", self.program())
+
+    def keep_up_with(self, ledger: Ledger) -> None:
+        """Save a checkpoint when one is due, and outrank what a later clock has dated."""
+        if ledger.unsaved > CHECKPOINT_BYTES:
+            with project_lock(self.store, self.project.id):
+                self.read_ledger({}, claim=True).save()
+        times = (max(card["worked"], card.get("after", 0)) for card in ledger.cards.values())
+        latest = max(times, default=0)
+        if latest > max(now_ms() + MINUTE, self.card["worked"], self.card.get("after", 0)):
+            self.card["after"] = latest + 1
 
     def withdrawal(self, offer: Offer, held: dict[str, int]) -> str:
         """A window that was shown a task can't know that it has gone since."""
@@ -10795,14 +10705,6 @@ class Delivery:
             "ai-memory: the task that this session was shown has since been closed by the user, or"
             " taken by another session. Leave it, unless the user asks for it."
         )
-
-    def known(self) -> Ledger:
-        return self.ledger or self.offer({}).ledger
-
-    def save_checkpoint(self) -> None:
-        if self.known().unsaved > CHECKPOINT_BYTES:
-            with project_lock(self.store, self.project.id):
-                self.offer({}, claim=True).ledger.save()
 
     def news(self, offer: Offer, last_turn: int) -> list[Card]:
         """Work here that was cut off, or went on from this session, since its last turn."""
@@ -10847,7 +10749,8 @@ class Delivery:
 
         def choose(offer: Offer) -> Card | None:
             offer.holders.clear()
-            return next((c for c in offer.nameable() if c["session"] == meant["session"]), None)
+            card = offer.ledger.cards.get(meant["session"])
+            return card if card and offer.is_nameable(card) else None
 
         offer, taken = self.claim(fresh, choose, self.session.take)
         if not taken:
@@ -10873,14 +10776,14 @@ class Delivery:
     ) -> tuple[Offer, Card | None]:
         """Choose and act under the project's lock, so that two windows never get one task."""
         if not self.consumes:
-            return (offer := self.offer(fresh)), choose(offer)
+            return (offer := self.offer(self.read_ledger(fresh))), choose(offer)
         with project_lock(self.store, self.project.id) as lock:
-            offer = self.offer(fresh, claim=True)
+            offer = self.offer(self.read_ledger(fresh, claim=True))
             offer.ledger.save()
-            chosen = choose(offer) if lock.held else None
-            if chosen:
-                act({**chosen, "worked": offer.ledger.worked(chosen)})
-                self.session.publish()
+            if not ((chosen := choose(offer)) and lock.held):
+                return offer, None
+            act({**chosen, "worked": offer.ledger.worked(chosen)})
+            self.session.publish()
         return offer, chosen
 
     def hold(self, source: Card) -> None:
@@ -10911,7 +10814,7 @@ class Delivery:
         self.session.notify(line + more)
 
     def write(self, source: Card, others: list[Card], later: Card | None = None) -> str:
-        live = work_tree_of(self.store, source, self.project)
+        live = self.changes.tree_of(source)
         source = refreshed(self.store, source, live) if self.consumes else source
         key = source["session"]
         for claimed in (self.card.get("holds", {}), self.card.get("took", {})):
@@ -10920,18 +10823,18 @@ class Delivery:
         self.session.wants_maintain |= self.consumes and not source.get("ended")  # for its page
         sessions = chain_of(self.store, source)
         budget = self.budget_for(sessions)
-        frame = self.frame(others)
-        frame.later = later
+        frame = Frame(self.program(), others, later)
         return write_handoff(sessions, source, budget, condition_of(source), live, frame)
 
     def reminder(self) -> str:
         """After a compaction, the session is handed its own work."""
-        live = work_tree_of(self.store, self.card, self.project)
+        live = self.changes.tree_of(self.card)
         sessions = chain_of(self.store, self.card)
         if not any(turn.prompt for turn in sessions[-1]):
             return ""
         heading = "ai-memory: this session before compaction"
-        return self.frame().around(heading, sessions, self.budget_for(sessions), self.card, live)
+        budget = self.budget_for(sessions)
+        return Frame(self.program()).around(heading, sessions, budget, self.card, live)
 
     def budget_for(self, sessions: list[list[Turn]]) -> Budget:
         return self.beside_rules(handoff_budget(self.chosen_budget(), sessions))
@@ -10976,13 +10879,6 @@ class Delivery:
 RULES_BYTES = 5000  # for all of a project's rules, which always arrive whole
 RULE_LINE_BYTES = 45  # that a rule takes beside its text, for a note on it
 MEMORY_EXCERPT = 600
-MOST_RECALLED = 5
-# How much a match on a term tells.
-NAME_WEIGHT = 1.5
-WORD_WEIGHT = 1.0
-NAME_PART_WEIGHT = 0.6
-LETTER_PAIR_WEIGHT = 0.6
-EVERYDAY_WEIGHT = 0.25
 RECALL_VERSION = 5  # of its lines. Its `v` stays FORMAT, or the hooks of an older release skip it
 LEARNED_COMMAND = Regex(r"([A-Z][a-z ]+) here with (`.+`)\.\Z")  # Tests run here with `make test`.
 
@@ -10991,41 +10887,25 @@ def recall_index_path(store: Store, project: str) -> str:
     return store.path("local", "shelves", project + ".jsonl")
 
 
-def weighted_terms(token: str) -> dict[str, float]:
-    terms = telling_terms(token.rpartition("/")[2] or token)
-    if UNSPACED_LETTER.match(token):
-        return dict.fromkeys(terms, LETTER_PAIR_WEIGHT)
-    if len(terms) < 2:
-        return {term: WORD_WEIGHT for term in terms if len(term) > 1}
-    parts = (term for term in telling_terms(token)[1:] if len(term) > 2)
-    return dict.fromkeys(parts, NAME_PART_WEIGHT) | {terms[0]: NAME_WEIGHT}
-
-
-def topics_of(text: str, everyday: set[str] | frozenset[str] = frozenset()) -> dict[str, float]:
+def topics_of(text: str, everyday: Collection[str] = ()) -> dict[str, float]:
     """What a text is about: its terms, each with how much a match on it tells."""
+    NAME = 1.5
+    WORD = 1.0
+    PART = 0.6  # of a name, or a pair of letters in a script without spaces
+    EVERYDAY = 0.25
     topics: dict[str, float] = {}
     for token in TOKEN.findall(text):
-        for term, weight in weighted_terms(token).items():
-            topics[term] = EVERYDAY_WEIGHT if term in everyday else max(weight, topics.get(term, 0))
-    return topics
-
-
-def has_cue(text: str, cue: str) -> bool:
-    """Whether its words stand close together there, each whole and not as a part of a name."""
-    WORDS_BETWEEN = 1
-
-    def terms_of_word(token: str) -> Sequence[str]:
+        terms = telling_terms(token.rpartition("/")[2] or token)
         if UNSPACED_LETTER.match(token):
-            return telling_terms(token)
-        if token.lower() in STOP_WORDS:  # "not" has the stem of "notes"
-            return [f" {token.lower()}"]
-        return TOKEN_TERMS[token.rpartition("/")[2] if "." in token else token][:1]
-
-    words = [terms_of_word(token) for token in TOKEN.findall(cue)]
-    wanted = {term for terms in words for term in terms}
-    found = [wanted.intersection(terms_of_word(token)) for token in TOKEN.findall(text)]
-    starts = (number for number, terms in enumerate(found) if terms)
-    return any(wanted == set().union(*found[n : n + len(words) + WORDS_BETWEEN]) for n in starts)
+            weights = dict.fromkeys(terms, PART)
+        elif len(terms) < 2:
+            weights = {term: WORD for term in terms if len(term) > 1}
+        else:
+            weights = {term: PART for term in telling_terms(token)[1:] if len(term) > 2}
+            weights[terms[0]] = NAME
+        for term, weight in weights.items():
+            topics[term] = EVERYDAY if term in everyday else max(weight, topics.get(term, 0))
+    return topics
 
 
 def bucket_of(term: str, buckets: int) -> int:
@@ -11040,6 +10920,7 @@ class RecallIndex:
     """
 
     INDEXED_MEMORIES = 40
+    MOST_MATCHES = 20
     SUBJECT_WEIGHT = 1.7  # enough by itself in a short prompt
 
     def __init__(self, store: Store, project: str) -> None:
@@ -11074,7 +10955,7 @@ class RecallIndex:
             for line in lines:
                 worth = self.SUBJECT_WEIGHT if line < 0 else weight
                 shared[abs(line)] = shared.get(abs(line), 0) + worth * rarity
-        best = sorted(shared, key=lambda line: (-shared[line], line))[: 4 * MOST_RECALLED]
+        best = sorted(shared, key=lambda line: (-shared[line], line))[: self.MOST_MATCHES]
         return [(shared[line], self.memory(line)) for line in best]
 
     def is_behind(self) -> bool:
@@ -11091,6 +10972,7 @@ class Recall:
     PINNED_SHARE = 4  # a handoff leaves pinned pages up to a quarter of the room
     QUIET_BRIEF = 1400  # characters beside the rules. Facts are listed only while it stays within
     FACT_EXCERPT = 240
+    MOST_RECALLED = 5
     RECALLED_BYTES = 60_000  # for a whole session
     OLD_AFTER = 90 * DAY
     RELEVANT = 0.28
@@ -11102,23 +10984,17 @@ class Recall:
     def __init__(self, delivery: Delivery, projects: list[str]) -> None:
         self.delivery = delivery
         self.session = delivery.session
-        self.projects = projects
-        self.recall_indexes: list[RecallIndex] = []
+        self.indexes = [RecallIndex(delivery.store, project) for project in projects]
         self.told: list[str] = self.session.state.setdefault("told", [])
         self.ranked: list[Json] | None = None
-        self.instructions: str | None = None
+        self.standing: tuple[dict[str, str], dict[str, str]] | None = None  # once room is kept
+        self.instructions: str | None = None  # what the agent's own files say, in plain words
         self.needless: set[str] = set()  # removed, expired, or said by the agent's own files
-
-    def read_indexes(self) -> None:
-        self.recall_indexes = [
-            RecallIndex(self.delivery.store, project) for project in self.projects
-        ]
 
     def best(self) -> list[Json]:
         """Rules, then pinned pages, then the rest by rank."""
         if self.ranked is None:
-            self.read_indexes()
-            self.ranked = [m for index in self.recall_indexes for m in index.first_memories()]
+            self.ranked = [m for index in self.indexes for m in index.first_memories()]
             self.ranked.sort(key=lambda memory: -memory["rank"])
         return self.ranked
 
@@ -11139,12 +11015,11 @@ class Recall:
 
     def budget_for_rules(self, whole: Budget) -> Budget:
         """What they and the pinned pages need, with their frames."""
-        rules, pinned = self.standing_lines(whole)
+        rules, pinned = self.standing = self.standing_lines(whole)
         if not rules and not pinned:
             return Budget(0, 0)
-        text = self.blocks(
-            self.BRIEF_HEADING, rules, ["## Pinned", *pinned.values(), self.more(99999)]
-        )
+        lines = ["## Pinned", *pinned.values(), self.more(99999)]
+        text = self.blocks(self.BRIEF_HEADING, rules, lines)
         return Budget(len(text) + 3, printed_size(text) + 6)
 
     def more(self, count: int) -> str:
@@ -11153,23 +11028,21 @@ class Recall:
     def brief(self, printed: str, only_rules: bool) -> str:
         """Rules and pinned pages, and then a few facts in what the handoff leaves."""
         budget = self.delivery.budget or Budget(self.delivery.chosen_budget() or DEFAULT_BUDGET)
-        rules, pinned = self.standing_lines(budget)
-        self.session.wants_maintain |= any(index.is_behind() for index in self.recall_indexes)
+        rules, pinned = self.standing or self.standing_lines(budget)
+        self.session.wants_maintain |= any(index.is_behind() for index in self.indexes)
         self.note_told((*rules, *pinned))
         if untold := len(self.rules_left_out(rules)):
-            self.session.notify(
-                f"{counted(untold, 'rule')} did not fit and went untold; `forget` some"
-            )
+            count = counted(untold, "rule")
+            self.session.notify(f"{count} did not fit and went untold; `forget` some")
         lines = ["## Pinned", *pinned.values()] if pinned else []
         budget.spend(printed)
         budget.spend(as_rules(rules.values()) + "\n\n" if rules else "")
         budget.characters = min(budget.characters, self.QUIET_BRIEF)
-        budget.spend(
-            fenced(self.BRIEF_HEADING, [*lines, "## Also remembered", self.more(99999), "\n"])
-        )
+        frame = [*lines, "## Also remembered", self.more(99999), "\n"]
+        budget.spend(fenced(self.BRIEF_HEADING, frame))
         if facts := {} if only_rules else self.first_facts(budget):
             lines += ["## Also remembered", *facts.values()]
-        known = sum(index.count for index in self.recall_indexes)
+        known = sum(index.count for index in self.indexes)
         left_out = known - len(rules) - len(pinned) - len(facts) - len(self.needless)
         if left_out and (lines or rules):
             lines.append(self.more(left_out))
@@ -11191,11 +11064,10 @@ class Recall:
         return rules - told.keys() - self.needless
 
     def relevant_to(self, prompt: str) -> list[Json]:
-        self.read_indexes()
         both_ends = prompt if len(prompt) < 1200 else f"{prompt[:800]} {prompt[-400:]}"
-        topics = topics_of(both_ends, self.recall_indexes[0].everyday)
+        topics = topics_of(both_ends, self.indexes[0].everyday)
         weight = sum(topics.values())
-        matches = [match for index in self.recall_indexes for match in index.matches(topics)]
+        matches = [match for index in self.indexes for match in index.matches(topics)]
         has_cues = any(memory.get("cues") for _, memory in matches)
         said = self.said_in(prompt[:16_000]) if has_cues else ""
         scored = [
@@ -11207,7 +11079,8 @@ class Recall:
         return [memory for score, memory in scored if score > 0.6 * scored[0][0]]
 
     def for_prompt(self, printed: str, prompt: str) -> str:
-        fresh = [m for m in self.relevant_to(prompt) if m["id"] not in self.told][:MOST_RECALLED]
+        untold = [memory for memory in self.relevant_to(prompt) if memory["id"] not in self.told]
+        fresh = untold[: self.MOST_RECALLED]
         heading = "ai-memory: remembered, and perhaps relevant"
         state = self.session.state
         budget = Budget(self.RECALLED_BYTES)
@@ -11217,18 +11090,14 @@ class Recall:
         if not (lines := self.fitting(fresh, budget, MEMORY_EXCERPT)):
             return ""
         self.told += lines
-        self.count_uses([memory for memory in fresh if memory["id"] in lines])
-        rules = {
-            m["id"]: lines.pop(m["id"]) for m in fresh if is_users_rule(m) and m["id"] in lines
-        }
-        text = self.blocks(heading, rules, [*lines.values()])
+        told = [memory for memory in fresh if memory["id"] in lines]
+        for project in {memory["project"] for memory in told}:
+            used = [memory["id"] for memory in told if memory["project"] == project]
+            append_to_log(self.session.store, project, MEMORY_LOG, {"kind": "use", "of": used})
+        rules = {m["id"]: lines[m["id"]] for m in told if is_users_rule(m)}
+        text = self.blocks(heading, rules, [lines[key] for key in lines if key not in rules])
         state["told_bytes"] = state.get("told_bytes", 0) + printed_size(text)
         return text
-
-    def count_uses(self, memories: list[Json]) -> None:
-        for project in {memory["project"] for memory in memories}:
-            used = [memory["id"] for memory in memories if memory["project"] == project]
-            append_to_log(self.session.store, project, MEMORY_LOG, {"kind": "use", "of": used})
 
     def fitting(self, memories: list[Json], budget: Budget, length: int) -> dict[str, str]:
         """Lines by their memories' ids."""
@@ -11243,8 +11112,7 @@ class Recall:
     def line(self, memory: Json, length: int) -> str:
         """A rule may well name a file that must not exist. Any other memory is then outdated."""
         text = self.current_text(memory)
-        root = self.delivery.project.root
-        gone = [file for file in memory["files"] if file in text and self.is_gone(root, file)]
+        gone = [file for file in memory["files"] if file in text and self.is_gone(file)]
         if not text or (gone and not memory["stands"]) or self.is_known_to_agent(text):
             self.needless.add(memory["id"])
             return ""
@@ -11253,10 +11121,31 @@ class Recall:
         return as_inert(f"{line} ({'; '.join(notes)})" if notes else line)
 
     def is_known_to_agent(self, text: str) -> bool:
+        """Whether its own files say it, by itself: "use npm" isn't said by "don't use npm"."""
         if self.instructions is None:
-            agent = agent_named(self.session.card["agent"])
-            self.instructions = self.instructions_read_by(agent, self.delivery.project.root)
-        return bool(self.instructions) and self.is_said_in(self.instructions, text)
+            self.instructions = self.plain_words(self.read_instructions())
+        if not self.instructions:
+            return False
+        if command := LEARNED_COMMAND.match(text):
+            return self.plain_words(command[2]) in self.instructions
+        words = self.plain_words(text).rstrip(".!。")
+        before, found, after = f". {self.instructions} ".partition(words)
+        is_whole = after[:1] in ".!。" or after[:2] in (" -", " #", " <", " ")
+        return bool(found) and is_whole and before.rstrip()[-1:] in ".!?:-。"
+
+    def read_instructions(self) -> str:
+        paths = map(self.in_checkout, agent_named(self.session.card["agent"]).instruction_files)
+        text = b"\n".join(read_file(path) for path in paths if os.path.isfile(path))
+        if b"@AGENTS.md" in text:
+            text += read_file(self.in_checkout("AGENTS.md"))
+        return text.decode("utf-8", "replace")
+
+    def in_checkout(self, file: str) -> str:
+        return native_path(os.path.join(self.delivery.project.root, file))
+
+    def is_gone(self, file: str) -> bool:
+        has_checkout = os.path.isdir(self.delivery.project.root)
+        return has_checkout and not os.path.lexists(self.in_checkout(file))
 
     def current_text(self, memory: Json) -> str:
         """The page has the last word: it may have been edited or removed a moment ago."""
@@ -11272,14 +11161,31 @@ class Recall:
     def fit(self, memory: Json, said: str, shared: float, weight: float) -> float:
         """A model's cues know what matters about a memory, where shared words only guess."""
         if cues := memory.get("cues"):
-            return self.CUED if any(has_cue(said, cue) for cue in cues) else 0
+            return self.CUED if any(self.has_cue(said, cue) for cue in cues) else 0
         return self.relevance(shared, weight, memory["weight"])
+
+    def has_cue(self, text: str, cue: str) -> bool:
+        """Whether its words stand close together there, each whole and not as a part of a name."""
+        words = [self.terms_of_word(token) for token in TOKEN.findall(cue)]
+        wanted = {term for terms in words for term in terms}
+        found = [wanted.intersection(self.terms_of_word(token)) for token in TOKEN.findall(text)]
+        starts = (number for number, terms in enumerate(found) if terms)
+        span = len(words) + 1  # one other word may stand between them
+        return any(wanted == set().union(*found[n : n + span]) for n in starts)
+
+    @staticmethod
+    def terms_of_word(token: str) -> Sequence[str]:
+        if UNSPACED_LETTER.match(token):
+            return telling_terms(token)
+        if token.lower() in STOP_WORDS:  # "not" has the stem of "notes"
+            return [f" {token.lower()}"]
+        return TOKEN_TERMS[token.rpartition("/")[2] if "." in token else token][:1]
 
     @staticmethod
     def said_in(prompt: str) -> str:
         """What the user typed, and the errors in what they pasted. The rest has any words."""
         errors = (line for line in prompt.splitlines() if FAILURE_LINE.search(line))
-        return "\n".join((*typed_lines(prompt), *errors))
+        return "\n".join((*Said(prompt).typed_lines(), *errors))
 
     def relevance(self, shared: float, prompt: float, memory: float) -> float:
         """From the weight of what they share, and of each. One shared word is seldom enough."""
@@ -11289,26 +11195,9 @@ class Recall:
         size = max(prompt, 1.5) * min(max(memory, 2), self.SENTENCE_WEIGHT)
         return float((shared - by_chance) / size**0.4)
 
-    def instructions_read_by(self, agent: Agent, root: str) -> str:
-        """What its own files tell it already, in the form that `plain_words` gives."""
-        paths = (native_path(os.path.join(root, name)) for name in agent.instruction_files)
-        text = b"\n".join(read_file(path) for path in paths if os.path.isfile(path))
-        if b"@AGENTS.md" in text:
-            text += read_file(native_path(os.path.join(root, "AGENTS.md")))
-        return self.plain_words(text.decode("utf-8", "replace"))
-
     @staticmethod
     def plain_words(text: str) -> str:
         return " ".join(text.lower().replace("*", "").split())
-
-    def is_said_in(self, instructions: str, text: str) -> bool:
-        """As a statement of its own: "use npm" isn't said by "don't use npm"."""
-        words = self.plain_words(text).rstrip(".!。")
-        if command := LEARNED_COMMAND.match(text):
-            return self.plain_words(command[2]) in instructions
-        before, found, after = f". {instructions} ".partition(words)
-        is_whole = after[:1] in ".!。" or after[:2] in (" -", " #", " <", " ")
-        return bool(found) and is_whole and before.rstrip()[-1:] in ".!?:-。"
 
     def cautions_on(self, memory: Json) -> Iterator[str]:
         """A rule holds until the user drops it, so its age says nothing."""
@@ -11319,10 +11208,6 @@ class Recall:
                 yield "may be out of date"
         if caution := memory.get("caution"):
             yield caution
-
-    @staticmethod
-    def is_gone(root: str, file: str) -> bool:
-        return os.path.isdir(root) and not os.path.lexists(native_path(os.path.join(root, file)))
 
 
 def is_users_rule(memory: Json) -> bool:
@@ -11341,35 +11226,33 @@ class Telling:
 
     def at_prompt(self, request: str, last_seen: int) -> str:
         text = self.delivery.at_prompt(request, last_seen or now_ms())
-        recalled = self.from_memory(self.recall(), lambda recall: recall.for_prompt(text, request))
+        recall = self.recall()
+        recalled = self.from_memory(recall.for_prompt, text, request) if recall else ""
         return "\n\n".join(filter(None, (text, recalled)))
 
     def at_start(self, source: str = "startup", last_seen: int = 0, request: str = "") -> str:
         """Some agents listen only with a request."""
         delivery = self.delivery
-        recall = None if source in ("resume", "fork") else self.recall()
-        delivery.budget_for_rules = lambda whole: (
-            self.from_memory(recall, lambda recall: recall.budget_for_rules(whole)) or Budget(0, 0)
-        )
+        if recall := None if source in ("resume", "fork") else self.recall():
+            delivery.budget_for_rules = lambda whole: (
+                self.from_memory(recall.budget_for_rules, whole) or Budget(0, 0)
+            )
         text = delivery.at_prompt(request, now_ms()) if request else ""
-        if not text:
-            text = delivery.at_start(source, last_seen)
+        text = text or delivery.at_start(source, last_seen)
         if request:
             delivery.card.pop("holds", None)
         only_rules = source in ("clear", "compact")
-        brief = self.from_memory(recall, lambda recall: recall.brief(text, only_rules))
+        brief = self.from_memory(recall.brief, text, only_rules) if recall else ""
         return "\n\n".join(filter(None, (text, brief)))
 
     def recall(self) -> Recall | None:
         projects = self.delivery.projects_with_memories()
-        return Recall(self.delivery, projects) if projects else None
+        return self.from_memory(Recall, self.delivery, projects) if projects else None
 
-    def from_memory(
-        self, recall: Recall | None, question: Callable[[Recall], Answer]
-    ) -> Answer | None:
+    def from_memory(self, question: Callable[..., Answer], *arguments: object) -> Answer | None:
         """Memories that can't be read must not cost the handoff."""
         try:
-            return question(recall) if recall else None
+            return question(*arguments)
         except (OSError, LookupError, TypeError) as error:
             warning = f"memories could not be read ({error!r}); run `ai-memory reindex`"
             self.delivery.store.warn(warning)
@@ -13909,19 +13792,17 @@ ARCHIVE = ".archive"
 Tier = typing.Literal["working", "episodic", "semantic", "procedural"]
 
 FRONT_MATTER = lazy_pattern(r"(?sm)\A\s*---[ \t]*\n(.*?)^---[ \t]*$\n?")
-# The parser would take seconds to give up on it.
-HOPELESS_NESTING = lazy_pattern(r"(?m)(?:^|: )[\[{]{1000}")
 SEAL = lazy_pattern(r"(?m)^seal: '?(\w+)'?\n")
 CODE = r"```.*?(?:```|\Z)|~~~[^\n]*+\n.*?(?:~~~|\Z)|``[^\n]+?``|`[^`\n]*`"
 # [[Cart#Totals|the totals]], ![[plan.png]], [text](notes/cart%20totals.md), [text](<a b.md>)
 WIKI_LINK = r"(?<!\\)\[\[([^\[\]|#\n]{0,300})([^\[\]\n]{0,300})\]\]"
-MATH = r"\$\$[^$]{1,2000}+\$\$|\$(?!\s)[^$`\n]{1,300}+(?<!\s)\$(?!\d)"  # $[[0, 1]]$, not $5 or $6
 PAGE_LINK = lazy_pattern(
-    rf"(?s){CODE}|{MATH}|%%.*?%%"
+    rf"(?s){CODE}"
+    r"|\$\$[^$]{1,2000}+\$\$|\$(?!\s)[^$`\n]{1,300}+(?<!\s)\$(?!\d)"  # $[[0, 1]]$, not $5 or $6
+    r"|%%.*?%%"
     r"|(?<=\n\n)(?:(?: {4}|\t)(?!\s*+(?:[-*+]|\d+\.) )[^\n]*+\n?)++"
     rf"|{WIKI_LINK}|\]\((?:<([^<>\n:#]{{1,300}}\.md)[>#]|([^()\s:#]{{1,300}}\.md)[)#\s])",
 )
-LOOSE_FIELD = lazy_pattern(r"(?m)^([\w -]++:) ++(\S.*?) *$")  # title: Fix: the cart
 FRONT_PAGE = "_overview.md"
 SESSIONS = "sessions"  # the folder of their pages
 # What Windows forbids in a name or would drop from it, a leading dot, and what looks escaped.
@@ -13999,112 +13880,119 @@ def page_text(data: bytes) -> str:
     return plain_newlines(data[:PAGE_BYTES].decode(encoding, "replace"))
 
 
-def yaml_of(kind: str) -> YAML:
-    """A "base" one reads every value as text, and an "rt" one keeps comments, types and order."""
-    from ruamel.yaml import YAML
+class Matter:
+    """A page's front matter as it was typed, without its two lines of dashes."""
 
-    yaml = YAML(typ=kind, pure=True)
-    yaml.width = 1000
-    yaml.preserve_quotes = True
-    yaml.allow_duplicate_keys = True
-    return yaml
+    # The parser would take seconds to give up on it.
+    HOPELESS_NESTING = lazy_pattern(r"(?m)(?:^|: )[\[{]{1000}")
+    LOOSE_FIELD = lazy_pattern(r"(?m)^([\w -]++:) ++(\S.*?) *$")  # title: Fix: the cart
 
+    def __init__(self, text: str) -> None:
+        self.text = text
 
-def well_formed(text: str) -> str:
-    """An escape can spell half of a surrogate pair, which nothing could store or print."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def with_strings(value: Any, change: Callable[[str], str], seen: set[int] | None = None) -> Any:
-    """Changed in place and only where they differ, so that YAML's comments and quotes stay."""
-    if isinstance(value, str):
-        return value if (new := change(value)) == value else str(new)
-    seen = set() if seen is None else seen
-    if isinstance(value, (dict, list)) and id(value) not in seen:
-        seen.add(id(value))  # through aliases, one list can be reached billions of times
-        for key, item in [*(value.items() if isinstance(value, dict) else enumerate(value))]:
-            if (new_item := with_strings(item, change, seen)) is not item:
-                value[key] = new_item
-    return value
-
-
-def unambiguous(value: Any) -> Any:
-    """Readers of YAML 1.1 take a bare `no` for false, and `1:30` for a number."""
-    from ruamel.yaml.scalarstring import SingleQuotedScalarString
-
-    if isinstance(value, list):
-        return [*map(unambiguous, value)]
-    is_open = isinstance(value, str) and re.fullmatch(r"(?i)yes|no|on|off|[\d:_.]+", value)
-    return SingleQuotedScalarString(value) if is_open else value
-
-
-def parsed_matter(matter: str) -> object:
-    from ruamel.yaml.error import YAMLError
-
-    if HOPELESS_NESTING.search(matter):
-        raise ValueError("its front matter is nested too deeply")
-    try:
-        return yaml_of("base").load(matter) or {}
-    except (YAMLError, RecursionError, OverflowError, TypeError) as error:
-        raise ValueError(f"its front matter is not YAML: {one_line(str(error), 160)}") from error
-
-
-def as_yaml(matter: str) -> tuple[str, object]:
-    """Front matter with quotes around each value that needed them, and what it says."""
-
-    def quoted(line: Match[str]) -> str:
+    def parsed(self) -> object:
+        """With every value left as text. Raises ValueError if it is bad."""
         with contextlib.suppress(ValueError):
-            parsed_matter(line[0])
-            return line[0]
-        return (
-            line[0]
-            if line[2][0] in "[{" and line[2][-1] not in "]}"
-            else f"{line[1]} {json_text(line[2])}"
-        )
+            return self.load(self.text)
+        return self.load(self.LOOSE_FIELD.sub(self.quoted, self.text.replace("\t", "  ")))
 
-    with contextlib.suppress(ValueError):
-        return matter, parsed_matter(matter)
-    mended = LOOSE_FIELD.sub(quoted, matter.replace("\t", "  "))
-    return mended, parsed_matter(mended)
+    def load(self, text: str) -> object:
+        from ruamel.yaml.error import YAMLError
+
+        if self.HOPELESS_NESTING.search(text):
+            raise ValueError("its front matter is nested too deeply")
+        try:
+            return self.yaml("base").load(text) or {}
+        except (YAMLError, RecursionError, OverflowError, TypeError) as error:
+            reason = one_line(str(error), 160)
+            raise ValueError(f"its front matter is not YAML: {reason}") from error
+
+    def quoted(self, line: Match[str]) -> str:
+        """With quotes around its value, if that needs them."""
+        with contextlib.suppress(ValueError):
+            self.load(line[0])
+            return line[0]
+        goes_on = line[2][0] in "[{" and line[2][-1] not in "]}"
+        return line[0] if goes_on else f"{line[1]} {json_text(line[2])}"
+
+    def with_fields(self, fields: Json) -> str:
+        """Only these change. An empty one goes."""
+        from ruamel.yaml.error import YAMLError
+
+        yaml = self.yaml("rt")
+        try:
+            document = yaml.load(self.text) if self.text.strip() else None
+        except (YAMLError, ValueError):  # such as a date that doesn't exist, which "base" lets pass
+            document = self.parsed()
+        comments = "" if document else self.text  # with no field in it, it can only hold those
+        document = document or {}
+        spellings = {str(key).lower(): key for key in document}
+        for name, value in json.loads(json.dumps(fields)).items():
+            key = spellings.get(name, name)
+            if value or type(value) is int:
+                document[key] = self.unambiguous(value)
+            else:
+                document.pop(key, None)
+        # Once a text is quoted and escaped, a secret in it may no longer look like one.
+        self.change_strings(document, lambda text: redacted(self.well_formed(text)), set())
+        yaml.dump(document, written := io.StringIO())
+        return comments + written.getvalue()
+
+    @staticmethod
+    def yaml(kind: str) -> YAML:
+        """A "base" one reads every value as text. An "rt" one keeps comments, types and order."""
+        from ruamel.yaml import YAML
+
+        yaml = YAML(typ=kind, pure=True)
+        yaml.width = 1000
+        yaml.preserve_quotes = True
+        yaml.allow_duplicate_keys = True
+        return yaml
+
+    @staticmethod
+    def well_formed(text: str) -> str:
+        """An escape can spell half of a surrogate pair, which nothing could store or print."""
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    def change_strings(self, node: Any, change: Callable[[str], str], seen: set[int]) -> None:
+        """In place and only where they differ, so that YAML's comments and quotes stay."""
+        if isinstance(node, (dict, list)) and id(node) not in seen:
+            seen.add(id(node))  # through aliases, one list can be reached billions of times
+            for key, item in [*(node.items() if isinstance(node, dict) else enumerate(node))]:
+                if not isinstance(item, str):
+                    self.change_strings(item, change, seen)
+                elif (new := change(item)) != item:
+                    node[key] = str(new)
+
+    def unambiguous(self, value: Any) -> Any:
+        """Readers of YAML 1.1 take a bare `no` for false, and `1:30` for a number."""
+        from ruamel.yaml.scalarstring import SingleQuotedScalarString
+
+        if isinstance(value, list):
+            return [*map(self.unambiguous, value)]
+        is_open = isinstance(value, str) and re.fullmatch(r"(?i)yes|no|on|off|[\d:_.]+", value)
+        return SingleQuotedScalarString(value) if is_open else value
+
+    @classmethod
+    def split(cls, text: str) -> tuple[str, Json, str]:
+        """A page's front matter, its fields and its body. Raises ValueError if the first is bad."""
+        text = plain_newlines(text)
+        found = FRONT_MATTER.match(text[:FRONT_MATTER_CHARACTERS])
+        if not found or not isinstance(parsed := (matter := cls(found[1])).parsed(), dict):
+            return "", {}, text  # it may open with a ruled-off paragraph
+        fields = {cls.well_formed(str(key)).lower(): value for key, value in parsed.items()}
+        if "\\u" in matter.text:
+            matter.change_strings(fields, cls.well_formed, set())
+        return matter.text, fields, text[found.end() :].lstrip("\n")
 
 
 def split_front_matter(text: str) -> tuple[Json, str]:
-    """Front matter, with every value left as text, and the body. Raises ValueError if it is bad."""
-    text = plain_newlines(text)
-    found = FRONT_MATTER.match(text[:FRONT_MATTER_CHARACTERS])
-    if not found:
-        return {}, text
-    parsed = as_yaml(found[1])[1]
-    if not isinstance(parsed, dict):
-        return {}, text  # a page that opens with a ruled-off paragraph
-    fields = {well_formed(str(key)).lower(): value for key, value in parsed.items()}
-    if "\\u" in found[1]:
-        with_strings(fields, well_formed)
-    return fields, text[found.end() :].lstrip("\n")
+    return Matter.split(text)[1:]
 
 
 def with_front_matter(fields: Json, body: str, matter: str = "") -> str:
-    """A page. In `matter`, its front matter so far, only these fields change. An empty one goes."""
-    from ruamel.yaml.error import YAMLError
-
-    yaml = yaml_of("rt")
-    try:
-        document = yaml.load(matter) if matter.strip() else None
-    except (YAMLError, ValueError):  # such as a date that doesn't exist, which "base" lets pass
-        document = as_yaml(matter)[1]
-    comments = "" if document else matter  # with no field in it, it can only hold those
-    document = document or {}
-    spellings = {str(key).lower(): key for key in document}
-    for name, value in json.loads(json.dumps(fields)).items():
-        key = spellings.get(name, name)
-        if value or type(value) is int:
-            document[key] = unambiguous(value)
-        else:
-            document.pop(key, None)
-    # Once a text is quoted and escaped, a secret in it may no longer look like one.
-    with_strings(document, lambda text: redacted(well_formed(text)))
-    yaml.dump(document, written := io.StringIO())
-    return f"---\n{comments}{written.getvalue()}---\n\n{body.rstrip()}\n"
+    """A page. In `matter`, its front matter so far, only these fields change."""
+    return f"---\n{Matter(matter).with_fields(fields)}---\n\n{body.rstrip()}\n"
 
 
 def sealed(text: str) -> str:
@@ -14145,11 +14033,8 @@ class Page(msgspec.Struct, kw_only=True):
     problem: str = ""  # why the file could not be read whole
 
     def shown(self) -> Json:
-        return {
-            k: v
-            for k, v in msgspec.structs.asdict(self).items()
-            if k not in ("fields", "matter", "problem")
-        }
+        hidden = ("fields", "matter", "problem")
+        return {k: v for k, v in msgspec.structs.asdict(self).items() if k not in hidden}
 
 
 def load_page(project: str, name: str, file: str) -> Page:
@@ -14159,31 +14044,27 @@ def load_page(project: str, name: str, file: str) -> Page:
 
 
 def page_from(project: str, name: str, data: bytes, changed: float) -> Page:
-    def tags_in(fields: Json) -> list[str]:
-        tags = fields.get("tags", [])
-        tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
-        return [scrub(tag.removeprefix("#"), 200) for tag in tags if isinstance(tag, str)]
-
     text = page_text(data)
     try:
-        fields, body = split_front_matter(text)
+        matter, fields, body = Matter.split(text)
         problem = unread_part(data, text, fields)
     except ValueError as error:
-        fields = {}
-        body = text
+        matter, fields, body = "", {}, text
         problem = str(error)
+    tags = fields.get("tags", [])
+    tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
     return Page(
         project=project,
         path=name,
         title=title_of(fields, body, name),
         date=utc_time(first_text(fields, "date")) or iso_time(int(changed * 1000)),
         tier=first_text(fields, "tier").lower() or "semantic",
-        tags=tags_in(fields),
+        tags=[scrub(tag.removeprefix("#"), 200) for tag in tags if isinstance(tag, str)],
         pinned=first_text(fields, "pinned").lower() in ("true", "yes"),
         expires_at=utc_time(first_text(fields, "expires_at"), time_of_day="23:59:59"),
         body=body,
         fields=fields,
-        matter=found[1] if body != text and (found := FRONT_MATTER.match(text)) else "",
+        matter=matter,
         problem=problem,
     )
 
@@ -14227,18 +14108,14 @@ def has_expired(expires_at: str) -> bool:
     return "" < expires_at < iso_time(now_ms())
 
 
-def links_in(text: str) -> set[str]:
-    found = PAGE_LINK.findall(text) if "[[" in text or ".md" in text else ()
-    targets = {name.strip().rstrip("\\") or unquote(a or b) for name, _, a, b in found}
-    return targets - {""}
-
-
 def links_of(page: Page) -> set[str]:
     """As in Obsidian, a property links only as a whole: a title may quote `[[ -f x ]]`."""
     lists = (value if isinstance(value, list) else [value] for value in page.fields.values())
     values = (value for own in lists for value in own if isinstance(value, str))
     whole = (value for value in values if value.startswith("[[") and value.endswith("]]"))
-    return links_in(page.body).union(*map(links_in, whole))
+    texts = (text for text in (page.body, *whole) if "[[" in text or ".md" in text)
+    found = (link for text in texts for link in PAGE_LINK.findall(text))
+    return {name.strip().rstrip("\\") or unquote(a or b) for name, _, a, b in found} - {""}
 
 
 def link_key(target: str) -> str:
@@ -14261,8 +14138,7 @@ def linked_page(target: str, source: str, namesakes: Iterable[str]) -> str:
 def find_page(scope: Scope, given: str, or_global: bool = True) -> tuple[str, Path]:
     """The id under which a page is filed, and its file."""
     name = page_name(given)
-    projects = [*scope.members, GLOBAL] if or_global else [*scope.members]
-    for project in projects:
+    for project in [*scope.members, GLOBAL] if or_global else scope.members:
         if (file := page_file(scope.store, project, name)).is_file():
             return project, file
     raise NotFound(f"{scope.name} has no page {name}; `search` finds pages by their text")
@@ -14294,16 +14170,10 @@ def name_project(scope: Scope) -> None:
 
 def new_page(name: str, text: str, fields: Json) -> str:
     """A person's or an agent's text, with these fields in its front matter."""
-
-    def front_matter_of(text: str) -> str:
-        """As it was typed, without its two lines of dashes."""
-        found = FRONT_MATTER.match(plain_newlines(text)[:FRONT_MATTER_CHARACTERS])
-        return found[1] if found and split_front_matter(text)[1] != plain_newlines(text) else ""
-
     if not text.strip() or len(utf8(text)) > PAGE_BYTES - FRONT_MATTER_CHARACTERS:
         raise AiMemoryError(f"a page needs some text, and less than {PAGE_BYTES >> 20} MiB of it")
     try:
-        own, body = split_front_matter(text)
+        matter, own, body = Matter.split(text)
     except ValueError as error:
         raise AiMemoryError(f"cannot write {name}: {error}") from error
     usual = {"title": title_of(own, body, name), "date": iso_time(now_ms())}
@@ -14312,7 +14182,6 @@ def new_page(name: str, text: str, fields: Json) -> str:
         raise AiMemoryError("expires_at must be a date such as 2027-01-31, or an RFC 3339 time")
     if "title" in fields:
         fields["title"] = scrub(first_text(fields, "title"), 400)
-    matter = front_matter_of(text)
     if len(with_front_matter(fields, "", matter)) > FRONT_MATTER_CHARACTERS:
         raise AiMemoryError(f"front matter has at most {FRONT_MATTER_CHARACTERS:,} characters")
     return with_front_matter(fields, body, matter)
@@ -14414,18 +14283,14 @@ def conversation(turns: list[Turn]) -> Iterator[str]:
 
 def words_in(turn: Turn) -> Iterator[tuple[str, str]]:
     SPEAKERS = {"prompt": "User", "reply": "Agent", "written": "Agent", "report": "Subagent"}
-
-    def tells_of_failure(command: Event) -> bool:
-        """Behind a pipe, only its output does."""
-        output = command.get("output", "")
-        return bool(output and (command.get("ok") is False or FAILURE_LINE.search(output)))
-
     if turn.prompt:
         yield "Approved plan" if turn.is_plan else "Message" if turn.source else "User", turn.prompt
     for event in turn.events:
         kind = event["kind"]
-        if kind == "command" and tells_of_failure(event):
-            yield "Agent", f"```\n$ {event['text']}\n{event['output']}\n```"
+        output = event.get("output") if kind == "command" else ""
+        # Behind a pipe, only its output tells of a failure.
+        if output and (event.get("ok") is False or FAILURE_LINE.search(output)):
+            yield "Agent", f"```\n$ {event['text']}\n{output}\n```"
         elif kind == "answer":
             yield "User", f"{event['question']} {event['text']}"
         elif kind in SPEAKERS or event.get("form") == "plan":
@@ -14436,11 +14301,8 @@ def spaced_out(lines: list[str]) -> str:
     """With blank lines where Markdown would otherwise run a line into the quotation above it."""
     spaced = []
     for above, line in itertools.pairwise(["", *lines]):
-        goes_on = (
-            line.startswith("  ")
-            or (line[:1] == above[:1] == ">")
-            or (line[:2] == "- " and above[:1] in "- ")
-        )
+        is_in_list = line.startswith("  ") or (line[:2] == "- " and above[:1] in "- ")
+        goes_on = is_in_list or line[:1] == above[:1] == ">"
         spaced += [line] if goes_on else ["", line]
     return "\n".join(spaced).strip()
 
@@ -14458,9 +14320,8 @@ def session_page(card: Card, turns: list[Turn], path: str, source_stem: str) -> 
     parts = [f"# {as_literal(title)}"]
     if source_stem:
         parts.append(f"Handed over from [[{source_stem}]].")
-    if (own := last_of([e for e in events_of(turns) if "by" not in e], "title")) and own[
-        "text"
-    ] != title:
+    own = last_of([event for event in events_of(turns) if "by" not in event], "title")
+    if own and own["text"] != title:
         parts.append(f"Its agent calls it: {as_literal(own['text'])}")
     parts += [as_literal(spaced_out(summary)), CONVERSATION_HEADING, *conversation(turns)]
     fields: Json = {
@@ -14485,11 +14346,8 @@ def session_page_text(page: Page) -> str:
     lines = []
     for name, value in page.fields.items():
         if isinstance(value, str) and value:
-            quoted = (
-                "'{}'".format(value.replace("'", "''"))
-                if value.isprintable()
-                else json.dumps(value)
-            )
+            doubled = value.replace("'", "''")
+            quoted = f"'{doubled}'" if value.isprintable() else json.dumps(value)
             lines.append(f"{name}: {value if PLAIN_SCALAR.fullmatch(value) else quoted}\n")
     return f"---\n{''.join(lines)}---\n\n{page.body}"
 
@@ -14668,12 +14526,6 @@ def closeness(asked: tuple[int, int, int], date: str) -> float:
 # --- Their pages, and the log of what became of them ----------------------------------------------
 
 MEMORY_CHARACTERS = 4000
-# Feedback moves a memory's salience, which multiplies its rank.
-SALIENCE_STEPS = {"helpful": 0.25, "not_helpful": -0.25}
-LEAST_SALIENCE = 0.25
-MOST_SALIENCE = 2
-PAGERANK_DAMPING = 0.85
-PAGERANK_ROUNDS = 20
 MemoryType = typing.Literal["user", "feedback", "project", "reference"]
 Verdict = typing.Literal["helpful", "not_helpful", "stale", "wrong"]
 NAMED_FILE = lazy_pattern(r"(?<![\w./:~$@*-])(?:[\w.-]+/)*[\w.-]*\w\.[A-Za-z]\w{0,5}(?![\w/(])")
@@ -14717,9 +14569,8 @@ class Memory(msgspec.Struct, kw_only=True):
     said: tuple[str, int] = ("", 0)  # its order: dates are kept only to the second
 
     def front_matter(self) -> Json:
-        return dict(
-            itertools.takewhile(lambda f: f[0] != "text", msgspec.to_builtins(self).items())
-        )
+        fields = msgspec.to_builtins(self).items()
+        return dict(itertools.takewhile(lambda field: field[0] != "text", fields))
 
     def link(self) -> str:
         return f"[[{self.path.rpartition('/')[2][:-3]}]]"
@@ -14731,6 +14582,44 @@ class Memory(msgspec.Struct, kw_only=True):
         """Whether agents are told of it. One that was called wrong has no rank."""
         is_retired = self.withheld or self.superseded_by or has_expired(self.expires_at)
         return bool(self.rank) and not is_retired
+
+    def is_said_by(self, page: Page) -> bool:
+        """Whatever was added below it, unless that would become part of a rule."""
+        if text_id(page.body) == text_id(self.text):
+            return True
+        lines = page.body.strip().split("\n")[: self.text.count("\n") + 1]
+        is_promoted = self.rule and not (memory_of(page) or Memory()).rule
+        return text_id("\n".join(lines)) == text_id(self.text) and not is_promoted
+
+    def place(self, store: Store) -> Page | None:
+        """Take an id and a path: those of the page that says the same, or else unused ones."""
+        self.id = self.id or text_id(self.text)
+        while True:
+            file = memory_file(store, self.project, self.id)
+            self.path = f"{MEMORIES}/{file.name}"
+            page = load_page(self.project, self.path, str(file)) if file.exists() else None
+            if not page or (self.is_said_by(page) and not page.problem):
+                return page
+            self.id = digest(self.id, 4)  # that page has been edited since
+
+    def confirm(self, page: Page, restated: Memory, kind: MemoryType | None) -> str:
+        """Returns the new text of its page."""
+        self.confirmed = max(self.confirmed, restated.confirmed)
+        self.superseded_by = ""
+        self.withheld = False
+        self.written_by = self.written_by and restated.written_by
+        self.pinned = self.pinned or restated.pinned
+        is_promoted = restated.rule and not self.rule  # the user set no term to their rule
+        if is_promoted or self.expires_at <= restated.date:
+            self.expires_at = ""
+        self.rule = restated.rule if kind else self.rule or restated.rule
+        self.confidence = max(self.confidence, restated.confidence)
+        self.type = kind or self.type
+        is_respelt = exact_words(self.text) != exact_words(restated.text)
+        if is_respelt and text_id(self.text) == text_id(restated.text):
+            self.text = restated.text
+            return revised_page(page, self, self.text)
+        return revised_page(page, self, page.body)
 
 
 def marks_of(memory: Memory) -> list[str]:
@@ -14756,9 +14645,8 @@ def memory_of(page: Page) -> Memory | None:
     for name in memory.front_matter().keys() & page.fields.keys():
         value = first_text(page.fields, name).lower() if name == "type" else page.fields[name]
         with contextlib.suppress(msgspec.ValidationError):
-            setattr(
-                memory, name, getattr(msgspec.convert({name: value}, Memory, strict=False), name)
-            )
+            checked = msgspec.convert({name: value}, Memory, strict=False)
+            setattr(memory, name, getattr(checked, name))
     memory.id = page_id(page)
     memory.rule = memory.rule and not memory.withheld
     memory.project = page.project
@@ -14803,15 +14691,6 @@ def text_id(text: str) -> str:
     return digest(" ".join(text.casefold().split()).rstrip(".!。"), 4)
 
 
-def says_the_same(page: Page, memory: Memory) -> bool:
-    """Whatever was added below it, unless that would become part of a rule."""
-    if text_id(page.body) == text_id(memory.text):
-        return True
-    lines = page.body.strip().split("\n")[: memory.text.count("\n") + 1]
-    is_promoted = memory.rule and not (memory_of(page) or Memory()).rule
-    return text_id("\n".join(lines)) == text_id(memory.text) and not is_promoted
-
-
 def exact_words(text: str) -> str:
     """Letter case can tell two names apart, except at the start of a sentence."""
     words = " ".join(text.split()).rstrip(".!。")
@@ -14824,56 +14703,14 @@ def memory_file(store: Store, project: str, memory_id: str) -> Path:
     return min(folder.glob(f"*-{memory_id}.md"), default=folder / f"{memory_id}.md")
 
 
-def place_memory(store: Store, memory: Memory) -> tuple[Path, Page | None]:
-    """Give it an id and a path: those of the page that says the same, or else unused ones."""
-    memory.id = memory.id or text_id(memory.text)
-    while True:
-        file = memory_file(store, memory.project, memory.id)
-        memory.path = f"{MEMORIES}/{file.name}"
-        page = load_page(memory.project, memory.path, str(file)) if file.exists() else None
-        if not page or (says_the_same(page, memory) and not page.problem):
-            return file, page
-        memory.id = digest(memory.id, 4)  # that page has been edited since
-
-
 def revised_page(page: Page, memory: Memory, body: str) -> str:
     """Only the fields that changed are written, so that the rest stay as they were typed."""
     before = (memory_of(page) or Memory()).front_matter()
-    changes = {
-        name: value for name, value in memory.front_matter().items() if value != before[name]
-    }
+    changes = {name: new for name, new in memory.front_matter().items() if new != before[name]}
     if first_text(page.fields, "kind") == "memory" and body != page.body:
         changes["title"] = one_line(body, 80)
     dated = {} if "date" in page.fields else {"date": page.date}  # or it would be this write's
     return with_front_matter(dated | changes, body, page.matter)
-
-
-def confirmed_page(page: Page, known: Memory, restated: Memory, kind: MemoryType | None) -> str:
-    known.confirmed = max(known.confirmed, restated.confirmed)
-    known.superseded_by = ""
-    known.withheld = False
-    known.written_by = known.written_by and restated.written_by
-    known.pinned = known.pinned or restated.pinned
-    if restated.rule and not known.rule:  # whoever wrote the fact set no term to the user's rule
-        known.expires_at = ""
-    known.rule = restated.rule if kind else known.rule or restated.rule
-    known.confidence = max(known.confidence, restated.confidence)
-    known.type = kind or known.type
-    known.expires_at = known.expires_at if known.expires_at > restated.date else ""
-    is_respelt = exact_words(known.text) != exact_words(restated.text)
-    if is_respelt and text_id(known.text) == text_id(restated.text):
-        known.text = restated.text
-        return revised_page(page, known, known.text)
-    return revised_page(page, known, page.body)
-
-
-def after_all_known(store: Store, project: str, said_at: int) -> int:
-    """What is said now comes after all that is stored, even if a fast clock dated that."""
-    if now_ms() - said_at > DAY:  # history
-        return said_at
-    entries = read_log(store, project, MEMORY_LOG, without="seen")
-    latest = max((e["said"] for e in entries if e["kind"] == "added" and "said" in e), default=0)
-    return int(latest + 1) if latest > now_ms() else said_at
 
 
 def checked_memory_text(store: Store, text: str) -> str:
@@ -14890,6 +14727,11 @@ def checked_memory_text(store: Store, text: str) -> str:
 
 class MemoryLog:
     """The memory logs of a project's ids, folded in order of time."""
+
+    # Feedback moves a memory's salience, which multiplies its rank.
+    SALIENCE_STEPS = {"helpful": 0.25, "not_helpful": -0.25}
+    LEAST_SALIENCE = 0.25
+    MOST_SALIENCE = 2
 
     def __init__(self, store: Store, projects: Iterable[str], sightings: bool = False) -> None:
         without = "" if sightings else "seen"  # they are most of it, and only learning needs them
@@ -14914,9 +14756,9 @@ class MemoryLog:
         self.salience: dict[str, float] = collections.defaultdict(lambda: 1.0)
         self.verdicts: dict[str, Json] = {}
         for entry in self.entries["feedback"]:
-            step = SALIENCE_STEPS.get(entry["signal"], -MOST_SALIENCE)
-            salience = self.salience[entry["of"]] + step
-            self.salience[entry["of"]] = min(MOST_SALIENCE, max(LEAST_SALIENCE, salience))
+            step = self.SALIENCE_STEPS.get(entry["signal"], -self.MOST_SALIENCE)
+            salience = max(self.LEAST_SALIENCE, self.salience[entry["of"]] + step)
+            self.salience[entry["of"]] = min(self.MOST_SALIENCE, salience)
             self.verdicts[entry["of"]] = entry
 
     def constraints_of(self, session: str) -> list[str]:
@@ -14948,15 +14790,17 @@ class MemoryLog:
 
 
 def page_ranks(links: Iterable[tuple[str, str]]) -> dict[str, float]:
+    DAMPING = 0.85
+    ROUNDS = 20
     targets: dict[str, set[str]] = collections.defaultdict(set)
     for source, target in links:
         targets[source] |= {target} - {source}
     ranks: dict[str, float] = {}
-    for _ in range(PAGERANK_ROUNDS):
+    for _ in range(ROUNDS):
         received: dict[str, float] = collections.defaultdict(lambda: 1.0)
         for source, linked in targets.items():
             for target in linked:
-                received[target] += PAGERANK_DAMPING * ranks.get(source, 1) / len(linked)
+                received[target] += DAMPING * ranks.get(source, 1) / len(linked)
         ranks = dict(received)
     return ranks
 
@@ -15016,12 +14860,12 @@ class Revision:
         """
         memory.rule = memory.rule and is_users
         memory.date = iso_time(said_at := said_at or now_ms())
-        memory.confirmed = iso_time(said_at := after_all_known(self.store, memory.project, said_at))
-        page = place_memory(self.store, memory)[1]
+        memory.confirmed = iso_time(said_at := self.after_all_known(memory.project, said_at))
+        page = memory.place(self.store)
         if page and (known := memory_of(page)):
             if not is_users and (known.rule or known.withheld):
                 return known
-            text = confirmed_page(page, known, memory, kind)
+            text = known.confirm(page, memory, kind)
             memory = known
         else:
             heading = {"title": one_line(memory.text, 80), "kind": "memory"}
@@ -15032,6 +14876,14 @@ class Revision:
         added = {"kind": "added", "of": [memory.id, memory.topic], "said": said_at}
         self.add_line(memory.project, MEMORY_LOG, added)
         return memory
+
+    def after_all_known(self, project: str, said_at: int) -> int:
+        """What is said now comes after all that is stored, even if a fast clock dated that."""
+        if now_ms() - said_at > DAY:  # history
+            return said_at
+        entries = read_log(self.store, project, MEMORY_LOG, having='"said"')
+        latest = max((e.get("said", 0) for e in entries if e["kind"] == "added"), default=0)
+        return int(latest + 1) if latest > now_ms() else said_at
 
     def note(self, kind: str, detail: str, *memories: Memory) -> None:
         self.changes.append(Change(kind, [memory.id for memory in memories], detail))
@@ -15075,7 +14927,7 @@ class Revision:
         for project, _, file, _ in texts:
             if file.exists():
                 archive_file(self.store, project, file, stamp)
-        logged = read_log(self.store, self.project, MEMORY_LOG, without="seen")
+        logged = read_log(self.store, self.project, MEMORY_LOG, having='"revision"')
         earlier = (entry["at"] + 1 for entry in logged if entry["kind"] == "revision")
         entry = {
             "kind": "revision",
@@ -15142,11 +14994,7 @@ class Undoing:
         ids = {r.id for r in standing if r is report or (r.run and r.run == report.run)}
         self.entries = [e for e in log.entries["revision"][::-1] if e["report"]["id"] in ids]
         self.lines = [line for entry in self.entries for line in entry.get("lines", ())]
-        self.later = [e for e in log.entries["dismissal"] if e["at"] > self.entries[0]["at"]]
-        self.dismissed = {e["of"] for e in log.entries["dismissal"] if self.is_own(e)}
-
-    def is_own(self, entry: Json) -> bool:
-        return any(entry["id"] == line[2] for line in self.lines)
+        self.dismissals = log.entries["dismissal"]
 
     def old_pages(self) -> dict[tuple[str, Path], bytes]:
         """Each as it was, and empty if it wasn't."""
@@ -15174,7 +15022,10 @@ class Undoing:
             card = offer.ledger.cards.get(entry.get("task", ""))
             if card and task_changed_at(offer, card) > entry["at"]:
                 self.refuse("that task")
-        if any(e["of"] in self.dismissed and not self.is_own(e) for e in self.later):
+        own = {line[2] for line in self.lines}
+        dismissed = {entry["of"] for entry in self.dismissals if entry["id"] in own}
+        later = (entry for entry in self.dismissals if entry["at"] > self.entries[0]["at"])
+        if any(entry["of"] in dismissed and entry["id"] not in own for entry in later):
             self.refuse("that suggestion")
 
     def carry_out(self) -> None:
@@ -15204,71 +15055,6 @@ def retell_sessions(offer: Offer, lines: Iterable[Sequence[Any]]) -> None:
 # --- Requests: what a prompt asks to have kept, in so many words ----------------------------------
 
 LONGEST_LESSON = 300
-LEAD = (
-    r"(?i)\A(?:(?:and|also|again|ok|okay|oh|so|but|no|please|pls|hey|btw|note|important"
-    r"|in this (?:repo|project|codebase))[,:!]? )*"
-)
-HENCEFORTH = (
-    r"(?:from (?:now|here) on|henceforth|(?:going|moving) forward(?! with)"
-    r"|in (?:the )?future(?! (?:version|release))|(?:in|for) (?:all )?future sessions)"
-)
-INTO_A_FILE = r"(?:to|in|into) (?:the |our |your )?(?:(?:claude|agents|gemini)\.md|memory)\b"
-# Each way in which a sentence asks for it, after what it asks for. `text` is what to keep.
-REQUEST_FORMS = (
-    # "Fix the test, and from now on ask first", "New rule: ask first"
-    (
-        "rule",
-        lazy_pattern(
-            rf"{LEAD}(?:(?:[^:]+?(?:,? and|,? but|;) )?{HENCEFORTH}[,:]? (?:please )?"
-            r"(?!(?:we|I|it|this)(?: will|'ll| may| might| could| would))"
-            r"|(?:an? )?(?:(?:new|standing|project|team) )?rule: |standing instruction: "
-            rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?<!memory)(?::| that) "
-            r"|(?=今後[はも、]|これからは|[以今][后後][都请請不别別一只要，]|[从從][现現]在))(?P<text>.{4,})"
-        ),
-    ),
-    ("rule", lazy_pattern(rf"{LEAD}(?P<text>[^:]{{8,}}?),? from now on[.!]?\Z")),
-    # "Remember that staging is read-only", "Save to memory: the port is 5433"
-    (
-        "memory",
-        lazy_pattern(
-            rf"{LEAD}(?:(?:(?:can|could) you )?remember(?: this)?(?:[,:]| that) "
-            rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?::| that) "
-            r"|请?[记記]住[，,:：]|覚えておいて(?:ください)?[、:：])(?P<text>.{4,})"
-        ),
-    ),
-    # "Never push to main". It may as well be about this task alone, or be someone else's words.
-    (
-        "bare",
-        lazy_pattern(
-            rf"{LEAD}(?P<text>(?:(?:you (?:should |must )?)?(?:never|always|do(?:n'?t| not) ever) "
-            r"|remember to |常に|絶対に|永[远遠]).+)"
-        ),
-    ),
-)
-# After the sentence that it is about: "Remember that.", "Add this to CLAUDE.md"
-KEEP_THAT = lazy_pattern(
-    rf"{LEAD}(?:remember (?:this|that)|(?:add|put|save) (?:this|that) {INTO_A_FILE}"
-    r"|覚えておいて(?:ください|ね)?|请?[记記]住)"
-    r"(?:,? please| for (?:the future|next time))?[.!。！]*\Z"
-)
-# Beside a sentence with one of these, a request may be the text that it speaks of.
-POINTS_AT_TEXT = lazy_pattern(
-    r"(?i)\b(?:this|these|that|following|below|above|wrote|says?|said"
-    r"|translate|rewrite|rephrase|proofread|summari[sz]e|prompt)\b|:"
-)
-
-
-# "From now on:" on a line of its own, and then a list or one line.
-LISTED_REQUESTS = lazy_pattern(
-    r"(?i)\s*(?:from now on|going forward|new rules?|(?P<memory>remember(?: this| these)?))[:,]"
-    r"\s*\n(?P<items>(?:(?:[-*•]|\d+[.)]) .+\n?)+|.+\Z)"
-)
-# Even as a whole prompt, such a sentence may be a remark, or speak only of the work in hand: "Never
-# seen it before", "Never Ask Again is broken", "Always rebase in this PR", "From now on the …, so".
-MAY_BE_IN_PASSING = lazy_pattern(
-    r"\A(?i:always|never) (?:[A-Z][a-z]|(?:seen|been|heard|had|\w+[^e]ed|\w{2,}ing)\b"
-    r"|.*\b(?:just|again)\b|.*\b(?:this|that) ?\w*\W*\Z)|\A(?i:from now on),? the .*, so "
-)
 
 
 class Wish(msgspec.Struct):
@@ -15276,96 +15062,153 @@ class Wish(msgspec.Struct):
 
     text: str
     words: str  # as they were typed
-    form: str  # as in REQUEST_FORMS
+    form: str  # as in Requests.FORMS
     is_sure: bool = False  # its place in the prompt shows that it is the user's own, and for good
 
     def is_rule(self) -> bool:
         return self.form != "memory" or is_rule(self.text)
 
 
-def wish_in(sentence: str, following: str) -> Wish | None:
-    is_for_now = FOR_NOW.search(sentence.lower())
-    if is_for_now or len(sentence) > LONGEST_LESSON or ERASED in sentence:
+class Requests:
+    """The wishes in one prompt."""
+
+    LEAD = (
+        r"(?i)\A(?:(?:and|also|again|ok|okay|oh|so|but|no|please|pls|hey|btw|note|important"
+        r"|in this (?:repo|project|codebase))[,:!]? )*"
+    )
+    HENCEFORTH = (
+        r"(?:from (?:now|here) on|henceforth|(?:going|moving) forward(?! with)"
+        r"|in (?:the )?future(?! (?:version|release))|(?:in|for) (?:all )?future sessions)"
+    )
+    INTO_A_FILE = r"(?:to|in|into) (?:the |our |your )?(?:(?:claude|agents|gemini)\.md|memory)\b"
+    # Each way in which a sentence asks for it. `text` is what to keep.
+    # "Fix the test, and from now on ask first", "New rule: ask first"
+    OPENS_AS_RULE = lazy_pattern(
+        rf"{LEAD}(?:(?:[^:]+?(?:,? and|,? but|;) )?{HENCEFORTH}[,:]? (?:please )?"
+        r"(?!(?:we|I|it|this)(?: will|'ll| may| might| could| would))"
+        r"|(?:an? )?(?:(?:new|standing|project|team) )?rule: |standing instruction: "
+        rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?<!memory)(?::| that) "
+        r"|(?=今後[はも、]|これからは|[以今][后後][都请請不别別一只要，]|[从從][现現]在))(?P<text>.{4,})"
+    )
+    ENDS_AS_RULE = lazy_pattern(rf"{LEAD}(?P<text>[^:]{{8,}}?),? from now on[.!]?\Z")
+    # "Remember that staging is read-only", "Save to memory: the port is 5433"
+    REMEMBER = lazy_pattern(
+        rf"{LEAD}(?:(?:(?:can|could) you )?remember(?: this)?(?:[,:]| that) "
+        rf"|(?:add|put|save)(?: this)? {INTO_A_FILE}(?::| that) "
+        r"|请?[记記]住[，,:：]|覚えておいて(?:ください)?[、:：])(?P<text>.{4,})"
+    )
+    # "Never push to main". It may as well be about this task alone, or be someone else's words.
+    BARE = lazy_pattern(
+        rf"{LEAD}(?P<text>(?:(?:you (?:should |must )?)?(?:never|always|do(?:n'?t| not) ever) "
+        r"|remember to |常に|絶対に|永[远遠]).+)"
+    )
+    FORMS = (("rule", OPENS_AS_RULE), ("rule", ENDS_AS_RULE), ("memory", REMEMBER), ("bare", BARE))
+    # After the sentence that it is about: "Remember that.", "Add this to CLAUDE.md"
+    KEEP_THAT = lazy_pattern(
+        rf"{LEAD}(?:remember (?:this|that)|(?:add|put|save) (?:this|that) {INTO_A_FILE}"
+        r"|覚えておいて(?:ください|ね)?|请?[记記]住)"
+        r"(?:,? please| for (?:the future|next time))?[.!。！]*\Z"
+    )
+    # Beside a sentence with one of these, a request may be the text that it speaks of.
+    POINTS_AT_TEXT = lazy_pattern(
+        r"(?i)\b(?:this|these|that|following|below|above|wrote|says?|said"
+        r"|translate|rewrite|rephrase|proofread|summari[sz]e|prompt)\b|:"
+    )
+    # "From now on:" on a line of its own, and then a list or one line.
+    LISTED = lazy_pattern(
+        r"(?i)\s*(?:from now on|going forward|new rules?|(?P<memory>remember(?: this| these)?))[:,]"
+        r"\s*\n(?P<items>(?:(?:[-*•]|\d+[.)]) .+\n?)+|.+\Z)"
+    )
+    LIST_MARKS = lazy_pattern(rf"(?m)^(?=[^\S\n]*\S){LIST_MARK.source}")
+    # Even as a whole prompt, such a sentence may be a remark, or speak only of the work in hand:
+    # "Never seen it before", "Never Ask Again is broken", "Always rebase in this PR",
+    # "From now on the …, so".
+    MAY_BE_IN_PASSING = lazy_pattern(
+        r"\A(?i:always|never) (?:[A-Z][a-z]|(?:seen|been|heard|had|\w+[^e]ed|\w{2,}ing)\b"
+        r"|.*\b(?:just|again)\b|.*\b(?:this|that) ?\w*\W*\Z)|\A(?i:from now on),? the .*, so "
+    )
+    # Words that are capitalised at the start of a sentence, as `pnpm` is not.
+    OPENERS = STOP_WORDS | {"don't", "use", "run", "keep", "write", "ask", "put", "avoid", "prefer"}
+
+    def __init__(self, prompt: str) -> None:
+        self.prompt = self.with_list_spelt_out(prompt)
+        self.sentences = self.unquoted_sentences()
+        pairs = itertools.pairwise([*self.sentences, ""])
+        self.found = [
+            (sentence, self.wish_in(sentence, following))
+            for sentence, following in pairs
+            if not self.KEEP_THAT.match(sentence)
+        ]
+        self.others = [sentence for sentence, wish in self.found if not wish]
+        self.wishes = [wish for _, wish in self.found if wish]
+        if self.wishes:
+            self.judge_places()
+
+    def with_list_spelt_out(self, prompt: str) -> str:
+        """Each item under "From now on:" becomes a request of its own."""
+        if not (listed := self.LISTED.match(prompt)):
+            return prompt
+        lead = "Remember that" if listed["memory"] else "From now on,"
+        items = (self.LIST_MARKS.sub("", item).strip() for item in listed["items"].splitlines())
+        return "".join(f"{lead} {item}\n" for item in items) + prompt[listed.end() :]
+
+    def unquoted_sentences(self) -> list[str]:
+        """Of a document, only the opening paragraph can be the user's own."""
+        is_document = len(self.prompt) > LONGEST_TYPED_PROMPT
+        text = self.prompt.partition("\n\n")[0] if is_document else self.prompt
+        quotations = [q for q in QUOTATION.findall(text[:LONGEST_TYPED_PROMPT]) if q[0] != "`"]
+        return [
+            sentence.replace("**", "")
+            for sentence in Said(text).sentences()
+            if not any(sentence[:24].strip("\"“'「") in quoted for quoted in quotations)
+        ]
+
+    def wish_in(self, sentence: str, following: str) -> Wish | None:
+        is_for_now = FOR_NOW.search(sentence.lower())
+        if is_for_now or len(sentence) > LONGEST_LESSON or ERASED in sentence:
+            return None
+        if self.KEEP_THAT.match(following) and not is_question(sentence):
+            form = "rule" if ".md" in following else "memory"
+            return Wish(sentence, f"{sentence} {following}", form)
+        if is_question(sentence) and " you remember" not in sentence[:20]:
+            return None
+        for form, pattern in self.FORMS:
+            if (found := pattern.match(sentence)) and (form != "bare" or is_rule(found["text"])):
+                text = found["text"].strip(" ,?")
+                is_plain_word = text.partition(" ")[0].lower() in self.OPENERS
+                return Wish(text[0].upper() + text[1:] if is_plain_word else text, sentence, form)
         return None
-    if KEEP_THAT.match(following) and not is_question(sentence):
-        return Wish(sentence, f"{sentence} {following}", "rule" if ".md" in following else "memory")
-    for form, pattern in () if KEEP_THAT.match(sentence) else REQUEST_FORMS:
-        found = pattern.match(sentence)
-        is_asking = is_question(sentence) and " you remember" not in sentence[:20]
-        if found and not is_asking and (form != "bare" or is_rule(found["text"])):
-            text = found["text"].strip(" ,?")
-            is_plain_word = text.partition(" ")[0].lower() in OPENERS
-            return Wish(text[0].upper() + text[1:] if is_plain_word else text, sentence, form)
-    return None
 
+    def judge_places(self) -> None:
+        """Nothing tells pasted words from typed ones, so a request is sure only by where it stands.
 
-# Words that are capitalised at the start of a sentence, as `pnpm` is not.
-OPENERS = STOP_WORDS | {"don't", "use", "run", "keep", "write", "ask", "put", "avoid", "prefer"}
+        A bare one must be all of the prompt. Any other must open it, or close a line that has one
+        sentence before it.
+        """
+        unmarked = self.LIST_MARKS.sub("", self.prompt)
+        is_all_typed = erasable_words(" ".join(self.sentences)) == erasable_words(unmarked)
+        is_whole = is_all_typed and not self.others
+        is_one_line = is_all_typed and "\n" not in self.prompt.strip()
+        is_closing = is_one_line and self.others == self.sentences[:1]
+        is_closing = is_closing and not self.POINTS_AT_TEXT.search(" ".join(self.others))
+        opening = [*self.opening_wishes()]
+        for wish in self.wishes:
+            is_placed = is_whole or (wish.form != "bare" and (is_closing or wish in opening))
+            wish.is_sure = is_placed and not self.MAY_BE_IN_PASSING.search(wish.words)
 
-
-def unquoted_sentences(prompt: str) -> list[str]:
-    """Of a document, only the opening paragraph can be the user's own."""
-    if len(prompt) > LONGEST_TYPED_PROMPT:
-        prompt = prompt.partition("\n\n")[0]
-    quotations = [
-        quoted for quoted in QUOTATION.findall(prompt[:LONGEST_TYPED_PROMPT]) if quoted[0] != "`"
-    ]
-    return [
-        sentence.replace("**", "")
-        for sentence in typed_sentences(prompt)
-        if not any(sentence[:24].strip("\"“'「") in quoted for quoted in quotations)
-    ]
-
-
-def with_list_spelt_out(prompt: str) -> str:
-    """Each item under "From now on:" becomes a request of its own."""
-    if not (listed := LISTED_REQUESTS.match(prompt)):
-        return prompt
-    lead = "Remember that" if listed["memory"] else "From now on,"
-    items = (LIST_MARKS.sub("", item).strip() for item in listed["items"].splitlines())
-    return "".join(f"{lead} {item}\n" for item in items) + prompt[listed.end() :]
-
-
-def opening_requests(prompt: str, found: list[tuple[str, Wish | None]]) -> Iterator[Wish]:
-    """Those that open a prompt, unless what follows may speak of them as a text."""
-    others = [sentence for sentence, wish in found if not wish]
-    pointers = [other.rstrip(":") for other in others[:2]] + [*filter(is_question, others)]
-    if any(map(POINTS_AT_TEXT.search, pointers)):
-        return
-    if not (found and prompt.replace("**", "").lstrip().startswith(found[0][0])):
-        return
-    for sentence, wish in found:
-        is_remark = len(sentence.split()) <= 2 and sentence.endswith(("!", "."))  # "Thanks!"
-        if wish:
-            yield wish
-        elif not is_remark:
+    def opening_wishes(self) -> Iterator[Wish]:
+        """Those that open the prompt, unless what follows may speak of them as a text."""
+        nearest = (other.rstrip(":") for other in self.others[:2])
+        if any(map(self.POINTS_AT_TEXT.search, (*nearest, *filter(is_question, self.others)))):
             return
-
-
-def requests_in(prompt: str) -> list[Wish]:
-    """Nothing tells pasted words from typed ones, so a request is sure only by where it stands.
-
-    A bare one must be all of the prompt. Any other must open it, or close a line that has one
-    sentence before it.
-    """
-    prompt = with_list_spelt_out(prompt)
-    sentences = unquoted_sentences(prompt)
-    pairs = itertools.pairwise([*sentences, ""])
-    found = [(own, wish_in(own, following)) for own, following in pairs if not KEEP_THAT.match(own)]
-    others = [sentence for sentence, wish in found if not wish]
-    wishes = [wish for _, wish in found if wish]
-    is_all_typed = erasable_words(" ".join(sentences)) == erasable_words(LIST_MARKS.sub("", prompt))
-    is_whole = is_all_typed and not others
-    is_closing = is_all_typed and others == sentences[:1] and "\n" not in prompt.strip()
-    is_closing = is_closing and not POINTS_AT_TEXT.search(" ".join(others))
-    opening = [*opening_requests(prompt, found)]
-    for wish in wishes:
-        is_placed = is_whole or (wish.form != "bare" and (is_closing or wish in opening))
-        wish.is_sure = is_placed and not MAY_BE_IN_PASSING.search(wish.words)
-    return wishes
-
-
-LIST_MARKS = lazy_pattern(rf"(?m)^(?=[^\S\n]*\S){LIST_MARK.source}")
+        if not self.prompt.replace("**", "").lstrip().startswith(self.found[0][0]):
+            return
+        for sentence, wish in self.found:
+            is_remark = len(sentence.split()) <= 2 and sentence.endswith(("!", "."))  # "Thanks!"
+            if wish:
+                yield wish
+            elif not is_remark:
+                return
 
 
 # --- Suggestions: changes to the memories that wait for the user's word ---------------------------
@@ -15390,6 +15233,45 @@ class Suggestion(msgspec.Struct):
         verb = "forget" if self.action == "forget" else f"keep the {self.action}"
         return f"{verb}{' for every project' if self.home == GLOBAL else ''}"
 
+    @classmethod
+    def logged_in(cls, log: MemoryLog) -> Iterator[Suggestion]:
+        seen = grouped(log.entries["seen"], operator.itemgetter("what"))
+        gone = {(sighting["session"], sighting["of"]) for sighting in seen["withdrawn"]}
+        made = (
+            s for s in seen["suggestion"] if (s["session"], text_id(s.get("text", ""))) not in gone
+        )
+        for key, own in grouped(made, operator.itemgetter("of")).items():
+            first, last = own[0], own[-1]
+            is_ours = last.get("home", "") in ("", GLOBAL)  # or that project has a copy
+            is_known = last.get("action") in typing.get_args(Proposal)
+            if is_ours and is_known and not log.dismissed.get(key):
+                yield cls(
+                    key,
+                    sessions=len({sighting["session"] for sighting in own}),
+                    evidence=last.get("detail", ""),
+                    quotes=cls.quotes_of(own),
+                    **{name: last.get(name, "") for name in ("text", "action", "home", "memory")},
+                    turn=f"{first['session']}:{first['turn']}" if "turn" in first else "",
+                    date=iso_time(first["at"]),
+                )
+
+    @classmethod
+    def recurring_in(cls, log: MemoryLog) -> Iterator[Suggestion]:
+        """Constraints. The same long task sent to a second session is no second thought."""
+        stated = (sighting for sighting in log.entries["seen"] if sighting["what"] == "constraint")
+        for own in grouped(stated, lambda sighting: text_id(sighting.get("text", ""))).values():
+            keys = [digest(sighting["of"], 4) for sighting in own]
+            sessions = {sighting.get("prompt") or sighting["session"] for sighting in own}
+            count = min(len({sighting["at"] for sighting in own}), len(sessions))
+            if count > 1 and not any(map(log.dismissed.get, keys)):
+                evidence = f"you said this in {count} sessions"
+                yield cls(keys[0], own[-1].get("text", ""), count, evidence, cls.quotes_of(own))
+
+    @staticmethod
+    def quotes_of(sightings: list[Json]) -> list[str]:
+        QUOTES_SHOWN = 3
+        return [*dict.fromkeys(s["words"] for s in sightings if s.get("words"))][:QUOTES_SHOWN]
+
 
 def suggestion_of(
     text: str, evidence: str, action: Proposal = "rule", home: str = "", memory: str = ""
@@ -15410,49 +15292,6 @@ def announce_suggestion(store: Store, project: str, suggestion: Suggestion) -> N
     leave_notice(store, project, f"suggested: {proposal} (`suggestions accept {suggestion.id}`)")
 
 
-def logged_suggestions(log: MemoryLog) -> Iterator[Suggestion]:
-    seen = grouped(log.entries["seen"], operator.itemgetter("what"))
-    rewound = {(sighting["session"], sighting["of"]) for sighting in seen["withdrawn"]}
-    made = (
-        s for s in seen["suggestion"] if (s["session"], text_id(s.get("text", ""))) not in rewound
-    )
-    for key, own in grouped(made, lambda sighting: sighting["of"]).items():
-        last = own[-1]
-        is_ours = last.get("home", "") in ("", GLOBAL)  # or that project has a copy
-        if (
-            is_ours
-            and last.get("action") in typing.get_args(Proposal)
-            and not log.dismissed.get(key)
-        ):
-            yield Suggestion(
-                key,
-                last.get("text", ""),
-                len({sighting["session"] for sighting in own}),
-                last.get("detail", ""),
-                quotes_of(own),
-                **{name: last.get(name, "") for name in ("action", "home", "memory")},
-                turn=f"{own[0]['session']}:{own[0]['turn']}" if "turn" in own[0] else "",
-                date=iso_time(own[0]["at"]),
-            )
-
-
-def quotes_of(sightings: list[Json]) -> list[str]:
-    QUOTES_SHOWN = 3
-    return [*dict.fromkeys(s["words"] for s in sightings if s.get("words"))][:QUOTES_SHOWN]
-
-
-def recurring_constraints(log: MemoryLog) -> Iterator[Suggestion]:
-    """The same long task sent to a second session is no second thought."""
-    stated = (sighting for sighting in log.entries["seen"] if sighting["what"] == "constraint")
-    for own in grouped(stated, lambda sighting: text_id(sighting.get("text", ""))).values():
-        keys = [digest(sighting["of"], 4) for sighting in own]
-        sessions = {sighting.get("prompt") or sighting["session"] for sighting in own}
-        count = min(len({sighting["at"] for sighting in own}), len(sessions))
-        if count > 1 and not any(map(log.dismissed.get, keys)):
-            evidence = f"you said this in {count} sessions"
-            yield Suggestion(keys[0], own[-1].get("text", ""), count, evidence, quotes_of(own))
-
-
 def suggestions_for(store: Store, projects: list[str], live: list[Memory]) -> list[Suggestion]:
     """The best founded first, without those that were dismissed or would change nothing."""
     log = MemoryLog(store, projects, sightings=True)
@@ -15465,45 +15304,37 @@ def suggestions_for(store: Store, projects: list[str], live: list[Memory]) -> li
         is_kept = any(memory.rule or suggestion.action == "fact" for memory in same)
         return bool(suggestion.text) and not is_kept
 
-    found = filter(is_due, (*logged_suggestions(log), *recurring_constraints(log)))
+    found = filter(is_due, (*Suggestion.logged_in(log), *Suggestion.recurring_in(log)))
     return sorted(found, key=lambda suggestion: -suggestion.sessions)
 
 
 # --- Lessons: what a session asked to have kept, and the commands that its project runs -----------
 
-PURPOSES = {
-    "Tests run": "test|jest|mocha|spec|phpunit|tox|nox|e2e",
-    "Linting runs": "lint|ruff|flake8|biome|rubocop|clippy|vet|shellcheck|black|prettier|fmt",
-    "Type checks run": "tsc|mypy|pyright|type",
-    "The build runs": r"build|compile|package|install|\Amake\Z",
-    "A check runs": "",
-}
-
-
-def purpose_of(check: Check) -> str:
-    return next(said for said, tools in PURPOSES.items() if re.search(tools, check.family))
-
 
 def working_commands(events: list[Event]) -> Iterator[Json]:
     """A run on chosen targets, or in another repository, says nothing of how this is checked."""
-
-    def as_typed(command: str) -> str:
-        """A command line without what only trimmed its output or found its folder."""
-        line = REDIRECTION.sub("", command.partition(" | ")[0])
-        return re.sub(r"\Acd (?:/|~|[A-Za-z]:)\S* && ", "", line).strip()
-
+    PURPOSES = {
+        "Tests run": "test|jest|mocha|spec|phpunit|tox|nox|e2e",
+        "Linting runs": "lint|ruff|flake8|biome|rubocop|clippy|vet|shellcheck|black|prettier|fmt",
+        "Type checks run": "tsc|mypy|pyright|type",
+        "The build runs": r"build|compile|package|install|\Amake\Z",
+        "A check runs": "",
+    }
     for check in last_checks(events):
-        command = as_typed(events[check.order]["text"])
+        # Without what only trimmed its output or found its folder.
+        command = REDIRECTION.sub("", events[check.order]["text"].partition(" | ")[0])
+        command = re.sub(r"\Acd (?:/|~|[A-Za-z]:)\S* && ", "", command).strip()
         is_alone = len([p for p in command_parts(command) if not p.startswith("cd ")]) == 1
         is_plain = is_alone and len(command) < 120 and check.command[:12] in command
         if check.passed and is_plain and not check.targets:
-            text = f"{purpose_of(check)} here with `{command}`."
+            purpose = next(said for said in PURPOSES if re.search(PURPOSES[said], check.family))
+            text = f"{purpose} here with `{command}`."
             yield {"what": "command", "of": text_id(text), "text": text}
 
 
 def stated_in(prompt: str, turn: Turn) -> Iterator[Json]:
     """What it asks to have kept, and its other constraints, which count if they recur."""
-    wishes = requests_in(prompt)
+    wishes = Requests(prompt).wishes
     for wish in wishes:
         about = {"words": wish.words, "at": turn.at, "home": turn.said_in, "turn": turn.number}
         if wish.is_sure:
@@ -15513,7 +15344,7 @@ def stated_in(prompt: str, turn: Turn) -> Iterator[Json]:
             evidence = "it stood in a longer prompt, so it may not be yours or not for good"
             made = suggestion_of(wish.text, evidence, "rule" if wish.is_rule() else "fact")
             yield as_sighting(made) | about
-    for rule in (rule.removeprefix("… ") for rule in rules_in(prompt)):
+    for rule in (rule.removeprefix("… ") for rule in Said(prompt).rules()):
         if not turn.said_in and not any(rule in wish.words for wish in wishes):
             # The same task sent to a second session is no second thought.
             task = digest(prompt, 4) if len(prompt) > 200 else ""
@@ -15521,21 +15352,16 @@ def stated_in(prompt: str, turn: Turn) -> Iterator[Json]:
             yield {"what": "constraint", "of": text_id(rule), **about}
 
 
-def statements_in(turns: list[Turn]) -> Iterator[Json]:
-    """A request in a turn that the user rewound is withdrawn."""
-    said = {text: turn for turn in numbered_turns([turns]) for text in turn.user_texts()}
-    dead = (dead for turn in turns for dead in turn.taken_back)
-    for text in {text for turn in dead for text in turn.user_texts()} - said.keys():
-        for wish in requests_in(text):
-            yield {"what": "withdrawn", "of": text_id(wish.text)}
-    for text, turn in said.items():
-        yield from stated_in(text, turn)
-
-
 def sightings_in(turns: list[Turn], is_scripted: bool) -> Iterator[Json]:
-    """What may be worth remembering."""
+    """What may be worth remembering. A request in a turn that was rewound is withdrawn."""
     if not is_scripted:
-        yield from statements_in(turns)
+        said = {text: turn for turn in numbered_turns([turns]) for text in turn.user_texts()}
+        dead = (dead for turn in turns for dead in turn.taken_back)
+        for text in {text for turn in dead for text in turn.user_texts()} - said.keys():
+            for wish in Requests(text).wishes:
+                yield {"what": "withdrawn", "of": text_id(wish.text)}
+        for text, turn in said.items():
+            yield from stated_in(text, turn)
     yield from working_commands(events_of(turns))
 
 
@@ -15636,33 +15462,25 @@ class Lessons:
         """One for each kind of check: the one that passed in most sessions."""
         text = sighting["text"]
         purpose = text.partition("`")[0]
-        sessions = self.sessions_by_command(purpose)
+        seen = (run for (what, _), own in self.seen.items() if what == "command" for run in own)
+        sessions = collections.Counter(r["text"] for r in seen if r["text"].startswith(purpose))
         files = {known: memory_file(self.store, self.project, text_id(known)) for known in sessions}
         held = [known for known, file in files.items() if file.exists()]
         if text in held:  # so that it doesn't grow cold
-            append_to_log(
-                self.store, self.project, MEMORY_LOG, {"kind": "use", "of": [text_id(text)]}
-            )
+            use = {"kind": "use", "of": [text_id(text)]}
+            append_to_log(self.store, self.project, MEMORY_LOG, use)
         elif self.is_better(text, held, sessions):
             for known in held:
                 self.retire(files[known], known)
             usual = Memory(text=text, tier="procedural", confidence=0.8, topic=digest(purpose, 6))
             self.add(card, sighting, usual)
 
-    def sessions_by_command(self, purpose: str) -> dict[str, int]:
-        runs = (run for (what, _), own in self.seen.items() if what == "command" for run in own)
-        return collections.Counter(run["text"] for run in runs if run["text"].startswith(purpose))
-
     def is_better(self, text: str, held: list[str], sessions: dict[str, int]) -> bool:
         """What was learned and is gone with nothing in its place was forgotten on purpose."""
         if not held:
             return text_id(text) not in self.log.added
-        revisions = (
-            entry for entry in self.log.entries["revision"] if entry["report"]["job"] == "forget"
-        )
-        is_forgotten = any(
-            text_id(text) in page[1] for entry in revisions for page in entry["pages"]
-        )
+        forgettings = (e for e in self.log.entries["revision"] if e["report"]["job"] == "forget")
+        is_forgotten = any(text_id(text) in page[1] for e in forgettings for page in e["pages"])
         return not is_forgotten and sessions[text] > max(map(sessions.__getitem__, held))
 
     def retire(self, file: Path, text: str) -> None:
@@ -17640,7 +17458,7 @@ def subjects_of(text: str) -> set[str]:
     """What a statement is about: it names that, or opens with it. Short words mean many things."""
     MOST_SUBJECTS = 4  # a text with more names is about none of them, or capitalises its headings
     opening = [word for word in text[:200].split() if word.lower() not in STOP_WORDS][:2]
-    telling = (word for word in opening if word.isascii() and len(stem_of(word)) > 4)
+    telling = (word for word in opening if word.isascii() and len(TOKEN_TERMS.stem_of(word)) > 4)
     names = {*PROPER_NAME.findall(text)}
     subjects = (*telling, *(names if len(names) <= MOST_SUBJECTS else ()))
     return topics_of(" ".join(subjects)).keys() - everyday_terms()
@@ -17835,7 +17653,7 @@ class Vetting(Revision):
         sources = (card for card in cards if handoff_id(card) == rule.source_session)
         turns = (turn for card in sources for turn in split_turns(read_events(self.store, card)))
         wishes = (
-            wish for turn in turns for text in turn.user_texts() for wish in requests_in(text)
+            wish for turn in turns for text in turn.user_texts() for wish in Requests(text).wishes
         )
         return any(
             wish.is_sure and rule.text.lower().rstrip(".") in wish.words.lower() for wish in wishes
@@ -27431,20 +27249,22 @@ def command_continue(store: Store, options: Options) -> int:
     installer = INSTALLERS.get(agent_named(words[0]).name) if words else None
     wanted = " ".join(words[1:] if installer else words)
     project = project_with_task(store, wanted)
-    if not (tasks := [project.task(wanted)] if wanted else tasks_to_go_on_with(project.scope)):
+    offer = project.scope.offer()
+    tasks = [project.task(wanted)] if wanted else tasks_to_go_on_with(project.scope, offer)
+    if not tasks:
         raise NotFound("no task is open here; `handoff --list` shows those that were")
     card = pick("task", tasks, task_words)
-    if card["project"] not in project.scope.members or not project.scope.offer().is_for_here(card):
+    if card["project"] not in project.scope.members or not offer.is_for_here(card):
         project = in_checkout_of(project, card)
-    installer = installer or pick_agent(project.scope.offer(), card)
+        offer = offer if installer else project.scope.offer()
+    installer = installer or pick_agent(offer, card)
     began = now_ms()
     status = start_on(project.scope, installer, card)
     return go_on_after_limits(project.scope, installer, began, status)
 
 
-def tasks_to_go_on_with(scope: Scope) -> list[Card]:
+def tasks_to_go_on_with(scope: Scope, offer: Offer) -> list[Card]:
     """Those of this checkout, unless a session has moved on from it, or it has none."""
-    offer = scope.offer()
     offer.holders.clear()  # a person who asks goes before a window that was only shown one
     tasks = likely_tasks(offer)
     if not offer.open_among(tasks):
