@@ -342,3 +342,17 @@ def test_where_git_hangs_the_record_is_given(world, git, session):
         assert_is_from_the_record(world.handoff())
     finally:
         script.unlink()  # which ends any that still runs
+
+
+@pytest.mark.skipif(WINDOWS, reason="the stand-in for git is a shell script")
+def test_a_session_that_is_not_recorded_waits_no_longer_for_git(world, git, session):
+    session.edit("tax.py")
+    session.reply("The rules are fixed.")
+    script = world.temp / "git"
+    script.write_text('#!/bin/sh\nwhile [ -e "$0" ]; do /bin/sleep 0.2; done\n', "utf-8")
+    script.chmod(0o755)
+    try:
+        told = world.handoff(env={"PATH": str(world.temp), "AI_MEMORY_PERSIST": "off"})
+    finally:
+        script.unlink()  # which ends any that still runs
+    assert_is_from_the_record(told)
