@@ -21843,12 +21843,10 @@ class ScratchStore:
             flags = HookFlags({"--agent": agent, "--event": event})
             Hook(self.store, flags, self.payload(session, fields), is_remote=True).run()
 
-    def play_session(self, events: int) -> None:
+    def play_session(self, steps: Iterable[tuple[str, Json]]) -> None:
         session = str(uuid.uuid4())
-        steps = (step for _ in range(events) for step in made_up_turn(self.rng, self.cwd))
-        for event, fields in itertools.islice(steps, events):
+        for event, fields in (*steps, ("session-end", {})):
             self.record("claude-code", event, session, fields)
-        self.record("claude-code", "session-end", session, {})
 
     def time(self, argv: list[str], payload: Json) -> tuple[float, bytes]:
         """Milliseconds from spawn to exit, and what was printed."""
@@ -21877,9 +21875,15 @@ class ScratchStore:
         return elapsed
 
     def fill(self, sessions: int) -> None:
-        """Many sessions, the last with 300 events, and a second checkout for hooks being timed."""
-        for left in reversed(range(sessions)):
-            self.play_session(2 if left else 300)
+        """Finished sessions, one of 300 events to hand over, and a checkout for other hooks."""
+        TURNS_HANDED_OVER = 30
+        for _ in range(sessions - 1):
+            asked = next(made_up_turn(self.rng, self.cwd))
+            self.play_session(
+                [asked, ("stop", {"last_assistant_message": "It is right as it is."})]
+            )
+        turns = (made_up_turn(self.rng, self.cwd) for _ in range(TURNS_HANDED_OVER))
+        self.play_session(itertools.chain.from_iterable(turns))
         other = os.path.join(os.path.dirname(self.cwd), "other")
         shutil.copytree(self.cwd, other, copy_function=shutil.copy)  # copy2 crashes Wine 8
 

@@ -285,3 +285,14 @@ def test_a_hook_is_still_one_after_a_flag_that_we_do_not_know(world):
 @pytest.mark.parametrize("command", [[], ["search"]])
 def test_help_is_a_command_too(world, command):
     assert world.run("help", *command).stdout == world.run(*command, "--help").stdout
+
+
+def test_the_benchmarks_start_is_handed_the_long_session(world):
+    script = (
+        "import pathlib, sys, ai_memory\n"
+        "ai_memory.ScratchStore(pathlib.Path(sys.argv[1])).fill(sessions=20)"
+    )
+    scene = world.folder / "scene"
+    world.run("-c", script, scene, program=sys.executable, cwd=ROOT)
+    told = world.handoff(cwd=scene / "shop", env={"AI_MEMORY_DATA_DIR": str(scene / "data")})
+    assert "Turn 30, the latest" in told
