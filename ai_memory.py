@@ -833,18 +833,6 @@ def token_pattern(prefix: str, rest: str) -> Regex:
 
 
 TOKENS = {prefix: token_pattern(prefix, rest) for prefix, rest in TOKEN_SHAPES.items()}
-# Any word this long is looked at: it is a key if it has one of these prefixes, or is random.
-LONG_WORD = Regex(r"(?a)(?<![\w+~$-])[\w+~$-][\w+/~$.=:-]{23,}+")
-VENDOR_PREFIX = Regex(
-    r"(?a)(?:cf(?:k|ut|at)_|dp\.\w{2,5}\.|sntry[usa]_|bk[a-z]{2}_|vc[piark]_|nf[pcoub]_|apify_api_"
-    r"|AT(?:CT|BB)|ops_ey|p8e-|pat(?=\w{14}\.)|pat-(?:na|eu)\d-|LTAI|AKCp|ABSK|bedrock-api-key-"
-    r"|CLOJARS_|1//0|api_org_|csk-|nvapi-|fw_|tgp_v1_|pcsk_|lsv2_|tvly-|fc-|wandb_v1_|e2b_|rubygems_"
-    r"|dckr_oat_|CCIP(?:AT|RJ)_|sq[upa]_|sgp_|PMAK-|pul-|hv[br]\.|HRKU-|fo1_|fm(?:1[ra]|2)_|rnd_"
-    r"|dd[po]_|tskey-|napi_|pscale_|AVNS_|AQVN|sha256~|gl(?:sa|c)_|gl[a-z]{2,5}-|NR(?:AK|II)-|dt0c01\."
-    r"|ph[xs]_|pn[ub]_|sq0(?:atp|csp)-|EAA|access_token\$|pdl_|FLWSECK|shippo_|EZ[AT]K|oy2|key-|re_"
-    r"|x(?:key|smtp)sib-|secret_|figd_|CFPAT-|sl\.|sk\.ey|tfp_|\d{8,10}:AA|\w{14}\.atlasv1\."
-    r"|(?=[0-9a-f]{32}-us\d))"
-)
 # Random too, and no secret: a checksum, a public key, or an id that an API gave.
 NO_KEY = Regex(
     r"sha\d+[-:]|SHA256:|h1:|AAAA|pk_|phc_|age1|0x|\$|https?:|data:"
@@ -871,10 +859,6 @@ PUBLIC_LABEL = Regex(
     r"|(?:(?<![^\s\"'`=])[~.]?/|[:\w]\\|arn:)\S*[/\\]"
     r"|\bgit (?!.*(?:://|config))[^\n|;&]*[ .]"
     r"|/[a-z]{3,}s/|/(?:commit|blob|tree|store)/|h1:|sha\d++-\S*+|ssh-\w++ aaaa\S*+|\w@|\d\.)\Z"
-)
-# A digest or an id that says what it is. Unlike some of NO_KEY, no password begins so.
-LABELLED_ID = Regex(
-    r"(?:[\w./:-]{0,200}+@)?sha\d++[-:][\w+/=]{40}|(?:toolu|srvtoolu|msg|req|call|resp)_\w{20}"
 )
 
 QUOTED = r"""\\"[^"\n]*+|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|`[^`\n]*+`"""
@@ -1061,17 +1045,7 @@ SECRET_CONTEXTS = {
         ),
     ),
 }
-CONTEXT_WORDS = [(w, pattern) for words, pattern in SECRET_CONTEXTS.values() for w in words.split()]
 
-ASSIGNMENT = Regex(
-    r"(pass(?:word|wd|phrase)?|pwd|(?<=_)pw|secret|token|key(?:_base|s)?|credentials?|auth"
-    r"|パスワード|密码|密碼)(?:_?\d{1,2}|(?<=secret)string|_(?:prod(?:uction)?|dev(?:elopment)?|test|live|old"
-    r"|new|value|stag(?:e|ing)|ci|qa|local|admin|root|backup|primary|secondary|r[ow]))?"
-    rf"(?:: ?(?:&(?:'static )?)?str(?:ing)?(?= ?=))?({IS}|(?<=[_a-z]{{4}}) (?:\|\||\?\?) (?=['\"]))"
-    r"""(?:[|>]-?\r?\n[ \t]++|[bru](?=["'])|""(?="[^"\s])|''(?='[^'\s]))?"""
-    rf"""(?=({QUOTED}|[^\s"'`]{{1,4096}}+))"""
-)
-REST_OF_LINE = Regex(r"[!-~]++(?=\r?\n|\Z)")  # in an .env file, all of it is the value
 NAME_BEFORE = Regex(r"(?a)[\w-]*+ ?\Z")
 NOT_A_VALUE = Regex(
     r"(?a)\$\{|\$\(|\$[A-Z][A-Z_\d]*_[A-Z_\d]+\Z|\$(?:[A-Z_]+|[a-z_]+)\Z|(?:\w+_)?x{3,}\Z|YOUR_[A-Z_]+\b"
@@ -1089,15 +1063,10 @@ CODE_VALUE = Regex(
     r"|Token(?:Kind|Type|Info|Pair)?|[a-z]+(?:\.[a-z]+){2,5}(?:Token|Password|Secret|Key))[,;:)]*\Z"
 )
 CAMEL_CASE = Regex(r"[a-z]++(?:\.?[A-Z][a-z]++|[._][a-z]++)++[,;)?!]*\Z")
-REST_OF_VALUE = Regex(r"""(?:["'`]++(?![,;)\]}>\s.:])[^\s"'`]++)++""")
 
-SECRET_DATA = Regex(r"(?m)^ *(?:string)?data: *\r?\n((?: +\S.*+\n?)++)")  # in a Kubernetes Secret
-DATA_VALUE = Regex(r"(?m)^ +[\w.-]++: ++(\S{4,}+)\r?$")
 
 SHORTEST_PASSWORD = 8
 SHORTEST_KEY = 16
-IS_GIVEN = Regex(r"\W*+(?:is\W++)?\Z")  # "token is ", and not "auth broke after "
-MOST_ROWS = 50
 # With the rest of its name, as in PASSWORD_DB. In lower case.
 TELLING_WORD = Regex(
     r"(?=[pscktamjhwпктパ密口暗비암トシ鍵キ秘令金토키시認])(?:"
@@ -1108,48 +1077,16 @@ TELLING_WORD = Regex(
     r"|(?:auth|access|api)?token|(?:api)?key|(?:pat|jwt|auth|hmac|clé|cle)(?![a-z])|schlüssel|jeton|chave|токен|ключ"
     r"|トークン|シークレット|キー|鍵|[密秘金][钥鑰]|令牌|토큰|키|시크릿)(?a:[\w-]{0,40}+)"
 )
-# The rest of the line, and the next line with something on it where that may be the value alone.
-WITHIN_REACH = Regex(
-    r"[^\n]{0,120}+[!-~]{0,500}+"
-    r"(?:(?:\r?\n(?:```\w*+)?){1,4}+[ \t>]{0,12}+[!-~]{8,2000}+(?=[ \t]*+(?:\r?\n|\Z)))?"
-)
-# A login, and what follows it: "ann@example.com / VALUE", "user ann, pass VALUE".
-AFTER_LOGIN = Regex(
-    r"(?:@[\w.-]{1,99}+ / |user(?:name)?:? \S{1,99}+ (?:and )?pass:? )([!-~]{8,99}+)"
-)
-# A quoted word, or a bare one without the name before it and the punctuation after it.
-CANDIDATE = Regex(
-    r"""(?a)(?:"([!#-~]{4,}+)"|'([!-&(-~]{4,}+)'|`([!-_a-~]{4,}+)`|\*\*([!-~]{4,}?)\*\*)(?!\w)"""
-    r"""|["'`]?(?:\(|[\]:=>]++|, ?)(?=["'`])|(?:(?<=\w)[:=])?([!-~]+?)[.,;]?(?![!-~])"""
-)
-WORD_SO_FAR = Regex(r"(?a)(?<![\w+/:-])[\w+/:-]*+\Z|\Z")
-IS_MY = Regex(r" (?:is|as) (?:my|the|our|your) (?:[\w-]++ ){0,3}\Z")
 WORD_PART = Regex(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")  # "parseHTTP2" has three
 PRONOUNCEABLE = Regex(r"(?i)(?=[a-z]{3})(?![a-z]*q(?!u))[^\W\daeiouy]{0,3}[aeiouy]")
 MIXED_RUN = Regex(
     r"(?<![A-Za-z\d])(?=[A-Z\d]*+[a-z])(?=[a-z\d]*+[A-Z])(?=[A-Za-z]*+\d)[A-Za-z\d]{14}"
 )
-HEXADECIMAL = Regex(r"\W?[0-9a-f-]{7,}+\W?\Z")
-NAMED_VALUE = Regex(r"[A-Za-z_][A-Za-z_.-]{2,60}+[=:](?=[^=/])")
-# Lantern@2005, guitar_tiger757, Tr0ub4dor
-HUMAN_PASSWORD = Regex(
-    r"(?=.*[A-Za-z]{2})(?![A-Z\d_]++\Z|[A-Za-z_]\w{0,99}?[A-Z][a-z]++[A-Z]\w{12}|.*\w[(\[/.:=]\w{3}"
-    r"|(?i:.*(?:sha|md|aes|rsa|utf|base|int|argon|pbkdf|oauth)-?\d))"
-    r"(?:.*\d\d|(?=.*\d).*[!@#$%^&*]|.*[a-z]\d[a-z])"
-)
-PASSPHRASE = Regex(r"[A-Za-z]{3,}+\d?(?:-[A-Za-z]{3,}+\d?){3,}+\Z")  # marble-coffee-monkey-rain
 # AES-256-GCM, api-auth-v3, tls-wildcard-2024, PasswordAuthentication=no
 NAME_OF_THING = Regex(
     r"\W?(?:[A-Z\d]{2,7}+(?:[-/][A-Z\d]{2,7}+)++|[a-z]++(?:[-_][a-z]++)++[-_](?:v\d++|20\d\d)"
     r"|[\w.:-]*+[=:][a-z,=.]++|[a-z]*+(?::[\w/-]*+){2,}+)\W?\Z"
 )
-# deploy@web2, postgres:17, sudoers.d/90-deploy, tool-v0.27, token_urlsafe(48)
-HAS_ADDRESS = Regex(
-    r"\A\W?[a-z][a-z._-]*+(?:@[a-z-]++\d?(?:\Z|\W)|:[\d.]++\Z|[:/][a-z\d][a-z-]|/\d|\()"
-    r"|\w:[\w-]++:|[@-]v\d++\.\d"
-)
-WORD_AND_NUMBER = Regex(r"[A-Za-z]{4,}+(?:[.-][a-z]{3,}+[.-]|\.)?\d{2,}+(?:\.[a-z]{3,}+)?\Z")
-CODE_PUNCTUATION = Regex(r"[(){}\[\]<>|\\]")
 # An address, a path, a file, a variable, a date, a version or a flag.
 HAS_MEANING = Regex(
     r"(?a)\W{0,2}(?:\w++://|[\w.+-]++@[a-z\d-]++(?:\.[a-z\d-]++)++\W*\Z|\$\{?[A-Z_]{3}|\$\(|\{\{|\[REDACTED"
@@ -1157,9 +1094,6 @@ HAS_MEANING = Regex(
     r"|[\d,]++-[A-Za-z]++\W*\Z|#[a-z]++_|[0-9a-f]{7,40}+(?:[~^:]|\.\.)|.*(?:\",\"|\":|\\n|></|[a-z]\(\))"
     r"|\d{4}-\d\d-\d\d|v?\d++\.\d++[\w.+-]*+\W*\Z|(?<=--)[a-z]{3}|[A-Z]{2,6}-\d++\W*\Z)"
 )
-CELL_BORDER = Regex(r" ?[|│] ?|\t|,(?! )| {2,}+")
-HEADING_CELL = Regex(r"""\W{0,3}[^\W\d]{1,20}+(?:[ _-][^\W\d]{1,20}+){0,3}\W{0,3}\Z""")
-WRAPPED_REST = Regex(r"(?a)\\?\r?\n[ \t]{0,40}+([\w+/.-]{8,}+=?=?)[\"']?(?=\r?\n|\Z)")
 
 
 def lower_ascii(text: str) -> str:
@@ -1170,10 +1104,8 @@ def lower_ascii(text: str) -> str:
 
 def is_labelled(text: str, start: int, end: int) -> bool:
     """Whether it shows, or the name before it does, that it is an id, a digest or a file."""
-    is_wallet_key = end - start == len("0x") + 64
-    if (
-        NO_KEY.match(text, start) and not (is_wallet_key and text.startswith("0x", start))
-    ) or FILE_ENDING.match(text, end):
+    is_wallet_key = end - start == len("0x") + 64 and text.startswith("0x", start)
+    if (NO_KEY.match(text, start) and not is_wallet_key) or FILE_ENDING.match(text, end):
         return True
     start += text[start:end].rstrip("=").rfind("=") + 1  # as in trace_id=VALUE
     return bool(PUBLIC_LABEL.search(lower_ascii(text[max(0, start - 60) : start])))
@@ -1187,23 +1119,6 @@ def is_random(value: str) -> bool:
     size = sum(map(len, pieces))
     is_choppy = len(pieces) > 4 and size < CHOPPY * len(pieces)
     return is_choppy or (len(pieces) > 2 and 2 * in_words < size)
-
-
-def is_made_up(value: str, is_password: bool) -> bool:
-    """Whether a word could be nothing but a key, or a password that someone thought of."""
-    shortest = SHORTEST_PASSWORD if is_password else SHORTEST_KEY
-    if (
-        len(value) < shortest
-        or NOT_A_VALUE.match(value)
-        or HAS_MEANING.match(value)
-        or LABELLED_ID.match(value)
-    ):
-        return False
-    if is_password:
-        return bool(HUMAN_PASSWORD.match(value)) or is_random(value)
-    return (is_random(value) or bool(HEXADECIMAL.match(value))) and (
-        len(value) >= 20 or not CODE_PUNCTUATION.search(value)
-    )
 
 
 class Assignment:
@@ -1253,17 +1168,12 @@ class Assignment:
         if CODE_VALUE.match(self.value):
             return not (self.UNCLOSED_OR_ODD.search(self.value) and is_random(self.value))
         is_spaced = self.sign.startswith(" ") or (self.sign == ": " and self.value[-1] in ",;")
-        is_name = CAMEL_CASE.match(self.value) and (
-            is_spaced or self.SECRET_NAME.search(self.value)
-        )
-        return bool(is_name) and not is_random(self.value)
+        may_be_name = is_spaced or self.SECRET_NAME.search(self.value)
+        return bool(may_be_name and CAMEL_CASE.match(self.value)) and not is_random(self.value)
 
     def is_prose(self, name: str) -> bool:
-        if (
-            name == "auth"
-            and (self.goes_on or self.value.rstrip(".*").isalpha())
-            and not is_random(self.value)
-        ):
+        is_wordy = self.goes_on or self.value.rstrip(".*").isalpha()
+        if name == "auth" and is_wordy and not is_random(self.value):
             return True
         if name in ("token", "auth") and self.PROTOCOL_OR_TERM.match(self.value):
             return True
@@ -1275,11 +1185,8 @@ class Assignment:
             return False
         if self.word.isupper() and self.before.endswith("_"):
             return not (self.PLAIN_NAME.match(self.value) and not is_random(self.value))
-        return (
-            not self.is_in_word
-            and bool(self.RANDOM_LOOKING.match(self.value))
-            and is_random(self.value)
-        )
+        may_be_key = not self.is_in_word and self.RANDOM_LOOKING.match(self.value)
+        return bool(may_be_key) and is_random(self.value)
 
     def means_something_else(self) -> bool:
         """`bypass=1`, `--- PASS: TestX`, `pass: 3/4` and `PWD=/home`."""
@@ -1290,187 +1197,271 @@ class Assignment:
         return self.is_label and (self.word.isupper() or bool(self.PLAIN_WORD.match(self.value)))
 
 
-def vendors_tokens(text: str) -> Iterator[Span]:
-    for prefix, pattern in TOKENS.items():
-        if prefix in text:
-            yield from (found.span() for found in pattern.finditer(text))
+class SecretSearch:
+    """The ways to find a secret in one text. Each gives the spans that must go."""
 
+    SECRET_NAMES = "pass pw secret token key credential auth パスワード 密码 密碼".split()
+    CONTEXT_WORDS = {word for words, _ in SECRET_CONTEXTS.values() for word in words.split()}
+    CONTEXTS = [(words.split(), pattern) for words, pattern in SECRET_CONTEXTS.values()]
+    MOST_ROWS = 50
 
-def bare_keys(text: str) -> Iterator[Span]:
-    for found in LONG_WORD.finditer(text):
-        word = found[0].rstrip(".:")
-        named = NAMED_VALUE.match(word)
-        key = word[named.end() :] if named else word
-        span = found.start() + len(word) - len(key), found.start() + len(word)
-        if is_bare_key(key) and (VENDOR_PREFIX.match(key) or not is_labelled(text, *span)):
-            yield span
+    # Any word this long is looked at: it is a key if it has one of these prefixes, or is random.
+    LONG_WORD = Regex(r"(?a)(?<![\w+~$-])[\w+~$-][\w+/~$.=:-]{23,}+")
+    NAMED_VALUE = Regex(r"[A-Za-z_][A-Za-z_.-]{2,60}+[=:](?=[^=/])")
+    VENDOR_PREFIX = Regex(
+        r"(?a)(?:cf(?:k|ut|at)_|dp\.\w{2,5}\.|sntry[usa]_|bk[a-z]{2}_|vc[piark]_"
+        r"|nf[pcoub]_|apify_api_|AT(?:CT|BB)|ops_ey|p8e-|pat(?=\w{14}\.)|pat-(?:na|eu)\d-"
+        r"|LTAI|AKCp|ABSK|bedrock-api-key-|CLOJARS_|1//0|api_org_|csk-|nvapi-|fw_|tgp_v1_"
+        r"|pcsk_|lsv2_|tvly-|fc-|wandb_v1_|e2b_|rubygems_|dckr_oat_|CCIP(?:AT|RJ)_"
+        r"|sq[upa]_|sgp_|PMAK-|pul-|hv[br]\.|HRKU-|fo1_|fm(?:1[ra]|2)_|rnd_|dd[po]_|tskey-"
+        r"|napi_|pscale_|AVNS_|AQVN|sha256~|gl(?:sa|c)_|gl[a-z]{2,5}-|NR(?:AK|II)-"
+        r"|dt0c01\.|ph[xs]_|pn[ub]_|sq0(?:atp|csp)-|EAA|access_token\$|pdl_|FLWSECK"
+        r"|shippo_|EZ[AT]K|oy2|key-|re_|x(?:key|smtp)sib-|secret_|figd_|CFPAT-|sl\.|sk\.ey"
+        r"|tfp_|\d{8,10}:AA|\w{14}\.atlasv1\.|(?=[0-9a-f]{32}-us\d))"
+    )
+    # In a Kubernetes Secret
+    SECRET_DATA = Regex(r"(?m)^ *(?:string)?data: *\r?\n((?: +\S.*+\n?)++)")
+    DATA_VALUE = Regex(r"(?m)^ +[\w.-]++: ++(\S{4,}+)\r?$")
+    ASSIGNMENT = Regex(
+        r"(pass(?:word|wd|phrase)?|pwd|(?<=_)pw|secret|token|key(?:_base|s)?|credentials?|auth"
+        r"|パスワード|密码|密碼)(?:_?\d{1,2}|(?<=secret)string|_(?:prod(?:uction)?|dev(?:elopment)?|test|live|old"
+        r"|new|value|stag(?:e|ing)|ci|qa|local|admin|root|backup|primary|secondary|r[ow]))?"
+        r"(?:: ?(?:&(?:'static )?)?str(?:ing)?(?= ?=))?"
+        rf"({IS}|(?<=[_a-z]{{4}}) (?:\|\||\?\?) (?=['\"]))"
+        r"""(?:[|>]-?\r?\n[ \t]++|[bru](?=["'])|""(?="[^"\s])|''(?='[^'\s]))?"""
+        rf"""(?=({QUOTED}|[^\s"'`]{{1,4096}}+))"""
+    )
+    REST_OF_LINE = Regex(r"[!-~]++(?=\r?\n|\Z)")  # in an .env file, all of it is the value
+    REST_OF_VALUE = Regex(r"""(?:["'`]++(?![,;)\]}>\s.:])[^\s"'`]++)++""")
+    # A login, and what follows it: "ann@example.com / VALUE", "user ann, pass VALUE".
+    AFTER_LOGIN = Regex(
+        r"(?:@[\w.-]{1,99}+ / |user(?:name)?:? \S{1,99}+ (?:and )?pass:? )([!-~]{8,99}+)"
+    )
 
+    # Around a telling word
+    WORD_SO_FAR = Regex(r"(?a)(?<![\w+/:-])[\w+/:-]*+\Z|\Z")
+    IS_MY = Regex(r" (?:is|as) (?:my|the|our|your) (?:[\w-]++ ){0,3}\Z")
+    IS_GIVEN = Regex(r"\W*+(?:is\W++)?\Z")  # "token is ", and not "auth broke after "
+    # The rest of the line, and the next one with something on it, if that may be the value alone.
+    WITHIN_REACH = Regex(
+        r"[^\n]{0,120}+[!-~]{0,500}+"
+        r"(?:(?:\r?\n(?:```\w*+)?){1,4}+[ \t>]{0,12}+[!-~]{8,2000}+(?=[ \t]*+(?:\r?\n|\Z)))?"
+    )
+    # A quoted word, or a bare one without the name before it and the punctuation after it.
+    CANDIDATE = Regex(
+        r"""(?a)(?:"([!#-~]{4,}+)"|'([!-&(-~]{4,}+)'|`([!-_a-~]{4,}+)`|\*\*([!-~]{4,}?)\*\*)(?!\w)"""
+        r"""|["'`]?(?:\(|[\]:=>]++|, ?)(?=["'`])|(?:(?<=\w)[:=])?([!-~]+?)[.,;]?(?![!-~])"""
+    )
+    CELL_BORDER = Regex(r" ?[|│] ?|\t|,(?! )| {2,}+")
+    HEADING_CELL = Regex(r"""\W{0,3}[^\W\d]{1,20}+(?:[ _-][^\W\d]{1,20}+){0,3}\W{0,3}\Z""")
+    WRAPPED_REST = Regex(r"(?a)\\?\r?\n[ \t]{0,40}+([\w+/.-]{8,}+=?=?)[\"']?(?=\r?\n|\Z)")
 
-def is_bare_key(word: str) -> bool:
-    SHORTEST_BARE_KEY = 32
-    if prefix := VENDOR_PREFIX.match(word):
-        return len(word) - prefix.end() >= SHORTEST_KEY and is_random(word[prefix.end() :])
-    is_long = len(word) >= SHORTEST_BARE_KEY and MIXED_RUN.search(word)
-    return bool(is_long) and not (NO_KEY.match(word) or HAS_MEANING.match(word)) and is_random(word)
+    # What a value looks like
+    HEXADECIMAL = Regex(r"\W?[0-9a-f-]{7,}+\W?\Z")
+    # Lantern@2005, guitar_tiger757, Tr0ub4dor
+    HUMAN_PASSWORD = Regex(
+        r"(?=.*[A-Za-z]{2})(?![A-Z\d_]++\Z|[A-Za-z_]\w{0,99}?[A-Z][a-z]++[A-Z]\w{12}|.*\w[(\[/.:=]\w{3}"
+        r"|(?i:.*(?:sha|md|aes|rsa|utf|base|int|argon|pbkdf|oauth)-?\d))"
+        r"(?:.*\d\d|(?=.*\d).*[!@#$%^&*]|.*[a-z]\d[a-z])"
+    )
+    PASSPHRASE = Regex(r"[A-Za-z]{3,}+\d?(?:-[A-Za-z]{3,}+\d?){3,}+\Z")  # marble-coffee-monkey-rain
+    # deploy@web2, postgres:17, sudoers.d/90-deploy, tool-v0.27, token_urlsafe(48)
+    HAS_ADDRESS = Regex(
+        r"\A\W?[a-z][a-z._-]*+(?:@[a-z-]++\d?(?:\Z|\W)|:[\d.]++\Z|[:/][a-z\d][a-z-]|/\d|\()"
+        r"|\w:[\w-]++:|[@-]v\d++\.\d"
+    )
+    WORD_AND_NUMBER = Regex(r"[A-Za-z]{4,}+(?:[.-][a-z]{3,}+[.-]|\.)?\d{2,}+(?:\.[a-z]{3,}+)?\Z")
+    CODE_PUNCTUATION = Regex(r"[(){}\[\]<>|\\]")
+    # A digest or an id that says what it is. Unlike some of NO_KEY, no password begins so.
+    LABELLED_ID = Regex(
+        r"(?:[\w./:-]{0,200}+@)?sha\d++[-:][\w+/=]{40}|(?:toolu|srvtoolu|msg|req|call|resp)_\w{20}"
+    )
 
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.lowered = lower_ascii(text)
 
-def placed_secrets(text: str, lowered: str) -> Iterator[Span]:
-    for pattern in {pattern: None for word, pattern in CONTEXT_WORDS if word in lowered}:
-        for found in pattern.finditer(lowered):
-            start, end = found.span(1)
-            if not NOT_A_VALUE.match(text[start:end].strip("\"'@")):
-                yield start, start + len(found[1].removesuffix("@"))
-    if "kind: secret" in lowered:
-        for block in SECRET_DATA.finditer(lowered):
-            yield from (found.span(1) for found in DATA_VALUE.finditer(text, *block.span(1)))
+    def spans(self) -> list[Span]:
+        """By all of them. While a session is recorded, what they find is learned."""
+        text = self.text
+        tokens = [*self.vendors_tokens()]
+        spans = [*self.bare_keys(), *self.placed(), *self.named()]
+        spans += [*self.nearby(tokens + spans), *self.after_logins()]
+        if spans and RECORDING.values is not None:
+            starts = {start for start, _ in tokens}  # a vendor's token is known again by its shape
+            for start, end in sorted(spans)[:MOST_LEARNED_AT_ONCE]:
+                if start not in starts and start + 1 not in starts:
+                    KNOWN.learn(text[start:end], named_by=self.lowered[max(0, start - 40) : start])
+        spans += tokens
+        rests = [self.WRAPPED_REST.match(text, b) for a, b in spans if b - a >= SHORTEST_KEY]
+        spans += [rest.span(1) for rest in rests if rest and is_random(rest[1])]
+        return spans + KNOWN.spans_in(text)
 
+    def vendors_tokens(self) -> Iterator[Span]:
+        for prefix in filter(self.text.__contains__, TOKENS):
+            yield from (found.span() for found in TOKENS[prefix].finditer(self.text))
 
-def named_secrets(text: str, lowered: str) -> Iterator[Span]:
-    SECRET_NAMES = "pass pw secret token key credential auth パスワード 密码 密碼"
+    def bare_keys(self) -> Iterator[Span]:
+        for found in self.LONG_WORD.finditer(self.text):
+            word = found[0].rstrip(".:")
+            named = self.NAMED_VALUE.match(word)
+            key = word[named.end() :] if named else word
+            span = found.start() + len(word) - len(key), found.start() + len(word)
+            if prefix := self.VENDOR_PREFIX.match(key):
+                if len(rest := key[prefix.end() :]) >= SHORTEST_KEY and is_random(rest):
+                    yield span
+            elif self.is_bare_key(key) and not is_labelled(self.text, *span):
+                yield span
 
-    def starts_line(text: str, start: int) -> bool:
-        before = text[max(0, start - 80) : start].rpartition("\n")[2].removeprefix("export ")
+    @staticmethod
+    def is_bare_key(word: str) -> bool:
+        SHORTEST_BARE_KEY = 32
+        if len(word) < SHORTEST_BARE_KEY or not MIXED_RUN.search(word):
+            return False
+        return not (NO_KEY.match(word) or HAS_MEANING.match(word)) and is_random(word)
+
+    def placed(self) -> Iterator[Span]:
+        text, lowered = self.text, self.lowered
+        present = {*filter(lowered.__contains__, self.CONTEXT_WORDS)}
+        for words, pattern in self.CONTEXTS if present else ():
+            for found in () if present.isdisjoint(words) else pattern.finditer(lowered):
+                start, end = found.span(1)
+                if not NOT_A_VALUE.match(text[start:end].strip("\"'@")):
+                    yield start, start + len(found[1].removesuffix("@"))
+        if "kind: secret" in lowered:
+            for block in self.SECRET_DATA.finditer(lowered):
+                yield from (
+                    found.span(1) for found in self.DATA_VALUE.finditer(text, *block.span(1))
+                )
+
+    def named(self) -> Iterator[Span]:
+        text = self.text
+        covered = 0
+        has_name = any(map(self.lowered.__contains__, self.SECRET_NAMES))
+        for found in self.ASSIGNMENT.finditer(self.lowered) if has_name else ():
+            if found.start() >= covered and (assignment := Assignment(text, found)).holds_secret():
+                start, covered = found.span(3)
+                if assignment.is_bare and (rest := self.REST_OF_VALUE.match(text, covered)):
+                    covered = rest.end()  # it has a quotation mark in it
+                if assignment.is_variable and self.starts_line(found.start()):
+                    rest = self.REST_OF_LINE.match(text, covered)
+                    covered = rest.end() if rest else covered
+                yield start, covered
+
+    def starts_line(self, start: int) -> bool:
+        before = self.text[max(0, start - 80) : start].rpartition("\n")[2].removeprefix("export ")
         return NAME_BEFORE.match(before) is not None
 
-    covered = 0
-    has_name = any(map(lowered.__contains__, SECRET_NAMES.split()))
-    for found in ASSIGNMENT.finditer(lowered) if has_name else ():
-        if found.start() >= covered and (assignment := Assignment(text, found)).holds_secret():
-            start, covered = found.span(3)
-            if assignment.is_bare and (rest := REST_OF_VALUE.match(text, covered)):
-                covered = rest.end()  # it has a quotation mark in it
-            if assignment.is_variable and starts_line(text, found.start()):
-                covered = rest.end() if (rest := REST_OF_LINE.match(text, covered)) else covered
-            yield start, covered
+    def after_logins(self) -> Iterator[Span]:
+        if " / " in self.text or " pass" in self.lowered:
+            for found in self.AFTER_LOGIN.finditer(self.lowered):
+                value = self.text[found.start(1) : found.end(1)].strip("`\"'.,")
+                if self.is_likely_value(value, is_password=True, is_close=True):
+                    yield found.span(1)
 
+    def nearby(self, known: list[Span]) -> Iterator[Span]:
+        """For each telling word, the first value near it that looks made up."""
+        starts = {start for start, _ in known}
+        for told in TELLING_WORD.finditer(self.lowered):
+            if told.end() in starts or told.end() + 1 in starts or self.is_inside_word(told):
+                continue
+            if any(start <= told.start() < end for start, end in known[: self.MOST_ROWS]):
+                continue  # a word of the token itself, as in AGE-SECRET-KEY-
+            is_password = bool(told["password"])
+            yield from self.column_below(told.start())
+            yield from self.value_before(told.start(), is_password)
+            if span := self.value_after(told.end(), is_password, starts):
+                yield span
 
-def nearby_secrets(text: str, lowered: str, known: list[Span]) -> Iterator[Span]:
-    """For each telling word, the first value near it that looks made up."""
-    starts = {start for start, _ in known}
-    position = 0
-    while told := TELLING_WORD.search(lowered, position):
-        position = told.end()
-        if told.end() in starts or told.end() + 1 in starts or is_inside_word(text, told):
-            continue
-        if any(start <= told.start() < end for start, end in known[:MOST_ROWS]):
-            continue  # a word of the token itself, as in AGE-SECRET-KEY-
-        is_password = bool(told["password"])
-        yield from column_below(text, told.start())
-        yield from value_before(text, told.start(), is_password)
-        if span := value_after(text, told.end(), is_password, starts):
-            yield span
+    def is_inside_word(self, told: Match[str]) -> bool:
+        """As "key" is in "monkey", and is not in "apiKey"."""
+        text, start = self.text, told.start()
+        if self.LABELLED_ID.match(
+            text, self.WORD_SO_FAR.search(text, max(0, start - 100), start).start()
+        ):
+            return True  # random letters spell "pw" or "pat" now and then
+        before = text[max(0, start - 1) : start]
+        is_short = len(told[0].partition("_")[0]) < len("secret")
+        return is_short and before.isascii() and before.isalpha() and text[start].islower()
 
+    def value_before(self, start: int, is_password: bool) -> Iterator[Span]:
+        """As in "VALUE is my token"."""
+        if link := self.IS_MY.search(self.text, max(0, start - 40), start):
+            end = link.start()
+            word = self.text[max(0, end - 400) : end].rpartition("\n")[2].rpartition(" ")[2]
+            if self.is_made_up(word.strip("`\"'"), is_password):
+                yield end - len(word), end
 
-def is_inside_word(text: str, told: Match[str]) -> bool:
-    """As "key" is in "monkey", and is not in "apiKey"."""
-    if LABELLED_ID.match(
-        text, WORD_SO_FAR.search(text, max(0, told.start() - 100), told.start()).start()
-    ):
-        return True  # random letters spell "pw" or "pat" now and then
-    before = text[max(0, told.start() - 1) : told.start()]
-    is_short = len(told[0].partition("_")[0]) < len("secret")
-    return is_short and before.isascii() and before.isalpha() and text[told.start()].islower()
+    def value_after(self, start: int, is_password: bool, known: set[int]) -> Span | None:
+        COMMIT_DIGITS = 40
+        WORDS_IN_REACH = 9
+        text = self.text
+        reach = self.WITHIN_REACH.match(text, start).end()
+        for number, found in enumerate(self.CANDIDATE.finditer(text, start, reach)):
+            if not found.lastindex:
+                continue
+            span: Span = found.span(found.lastindex)
+            value = found[found.lastindex]
+            is_blanked = REDACTED[:-1] in value or value.startswith(SHORT_REDACTED)
+            if found.start() in known or span[0] in known or number > WORDS_IN_REACH or is_blanked:
+                return None
+            is_commit = len(value) == COMMIT_DIGITS and not self.IS_GIVEN.match(
+                text, start, span[0]
+            )
+            is_led_into = text[span[0] - 2 : span[0]] in (": ", "= ", "`\n", ":\n")
+            is_close = (number <= 2 and not is_commit) or is_led_into
+            if self.is_likely_value(value, is_password, is_close) and not is_labelled(text, *span):
+                return span
+        return None
 
-
-def value_before(text: str, start: int, is_password: bool) -> Iterator[Span]:
-    """As in "VALUE is my token"."""
-    if link := IS_MY.search(text, max(0, start - 40), start):
-        word = (
-            text[max(0, link.start() - 400) : link.start()].rpartition("\n")[2].rpartition(" ")[2]
-        )
-        if is_made_up(word.strip("`\"'"), is_password):
-            yield link.start() - len(word), link.start()
-
-
-def value_after(text: str, start: int, is_password: bool, known: set[int]) -> Span | None:
-    COMMIT_DIGITS = 40
-    WORDS_IN_REACH = 9
-    reach = WITHIN_REACH.match(text, start).end()
-    for number, found in enumerate(CANDIDATE.finditer(text, start, reach)):
-        if not found.lastindex:
-            continue
-        span: Span = found.span(found.lastindex)
-        value = found[found.lastindex]
-        is_blanked = REDACTED[:-1] in value or value.startswith(SHORT_REDACTED)
-        if found.start() in known or span[0] in known or number > WORDS_IN_REACH or is_blanked:
-            return None
-        is_commit = len(value) == COMMIT_DIGITS and not IS_GIVEN.match(text, start, span[0])
-        is_close = (number <= 2 and not is_commit) or text[span[0] - 2 : span[0]] in (
-            ": ",
-            "= ",
-            "`\n",
-            ":\n",
-        )
-        if is_likely_value(value, is_password, is_close) and not is_labelled(text, *span):
-            return span
-    return None
-
-
-def is_likely_value(value: str, is_password: bool, is_close: bool) -> bool:
-    HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits
-    if HEXADECIMAL.match(value):  # further off, it is a commit or an id, unless it has a key's size
-        is_sized_as_key = value.isalnum() and len(value) in HEXADECIMAL_KEY_SIZES
-        return is_sized_as_key or (is_close and len(value) >= SHORTEST_KEY)
-    if is_password and is_close and PASSPHRASE.match(value):
-        return True
-    if not is_made_up(value, is_password) or NAME_OF_THING.match(value):
-        return False
-    if HAS_ADDRESS.search(value) and not MIXED_RUN.search(value):
-        return False
-    if is_close:
-        return True
-    is_long = len(value) >= SHORTEST_KEY and is_random(value)
-    return bool(WORD_AND_NUMBER.match(value) or PASSWORD_LIKE.match(value)) or is_long
-
-
-def column_below(text: str, start: int) -> Iterator[Span]:
-    """In a table or a CSV file, the cells under a heading such as "Secret access key"."""
-    line_start = text.rfind("\n", max(0, start - 300), start) + 1
-    line_end = text.find("\n", start, start + 300)
-    if (
-        line_end < 0
-        or start - line_start > 300
-        or not CELL_BORDER.search(text, line_start, line_end)
-    ):
-        return
-    heading = CELL_BORDER.split(text[line_start:line_end])
-    column = len(CELL_BORDER.split(text[line_start:start])) - 1
-    if not HEADING_CELL.match(heading[min(column, len(heading) - 1)]):
-        return
-    position = line_end + 1
-    for row in text[position : position + 8000].split("\n")[:MOST_ROWS]:
-        cells = CELL_BORDER.split(row)
-        if len(cells) < len(heading) and row.strip("-+=|: \r"):
+    def column_below(self, start: int) -> Iterator[Span]:
+        """In a table or a CSV file, the cells under a heading such as "Secret access key"."""
+        text = self.text
+        line_start = text.rfind("\n", max(0, start - 300), start) + 1
+        line_end = text.find("\n", start, start + 300)
+        if line_end < 0 or start - line_start > 300:
             return
-        cell = cells[column].strip(" `\"'\r") if column < len(cells) else ""
-        if " " not in cell and (is_made_up(cell, True) or PASSPHRASE.match(cell)):
-            yield (found := position + row.find(cell)), found + len(cell)
-        position += len(row) + 1
+        heading = self.CELL_BORDER.split(text[line_start:line_end])
+        column = len(self.CELL_BORDER.split(text[line_start:start])) - 1
+        if len(heading) == 1 or not self.HEADING_CELL.match(heading[min(column, len(heading) - 1)]):
+            return
+        position = line_end + 1
+        for row in text[position : position + 8000].split("\n")[: self.MOST_ROWS]:
+            cells = self.CELL_BORDER.split(row)
+            if len(cells) < len(heading) and row.strip("-+=|: \r"):
+                return
+            cell = cells[column].strip(" `\"'\r") if column < len(cells) else ""
+            if " " not in cell and (self.is_made_up(cell, True) or self.PASSPHRASE.match(cell)):
+                yield (found := position + row.find(cell)), found + len(cell)
+            position += len(row) + 1
 
+    def is_likely_value(self, value: str, is_password: bool, is_close: bool) -> bool:
+        HEXADECIMAL_KEY_SIZES = (32, 48, 64)  # 128, 192 and 256 bits
+        if self.HEXADECIMAL.match(value):
+            # Further off, it is a commit or an id, unless it has a key's size.
+            is_sized_as_key = value.isalnum() and len(value) in HEXADECIMAL_KEY_SIZES
+            return is_sized_as_key or (is_close and len(value) >= SHORTEST_KEY)
+        if is_password and is_close and self.PASSPHRASE.match(value):
+            return True
+        if not self.is_made_up(value, is_password) or NAME_OF_THING.match(value):
+            return False
+        if self.HAS_ADDRESS.search(value) and not MIXED_RUN.search(value):
+            return False
+        if is_close:
+            return True
+        is_long = len(value) >= SHORTEST_KEY and is_random(value)
+        return bool(self.WORD_AND_NUMBER.match(value) or PASSWORD_LIKE.match(value)) or is_long
 
-def secret_spans(text: str) -> list[Span]:
-    def passwords_after_logins(text: str, lowered: str) -> Iterator[Span]:
-        for found in AFTER_LOGIN.finditer(lowered) if " / " in text or " pass" in lowered else ():
-            start, end = found.span(1)
-            if is_likely_value(text[start:end].strip("`\"'.,"), is_password=True, is_close=True):
-                yield start, end
-
-    lowered = lower_ascii(text)
-    tokens = [*vendors_tokens(text)]
-    spans = [*bare_keys(text), *placed_secrets(text, lowered), *named_secrets(text, lowered)]
-    spans += [
-        *nearby_secrets(text, lowered, tokens + spans),
-        *passwords_after_logins(text, lowered),
-    ]
-    if RECORDING.values is not None:  # a vendor's token is known again by its shape
-        starts = {start for start, _ in tokens}
-        for start, end in sorted(spans)[:MOST_LEARNED_AT_ONCE]:
-            if start not in starts and start + 1 not in starts:
-                learn_value(text[start:end], named_by=lowered[max(0, start - 40) : start])
-    spans += tokens
-    wrapped = (WRAPPED_REST.match(text, end) for start, end in spans if end - start >= SHORTEST_KEY)
-    spans += [rest.span(1) for rest in wrapped if rest and is_random(rest[1])]
-    return spans + KNOWN.spans_in(text)
+    def is_made_up(self, value: str, is_password: bool) -> bool:
+        """Whether a word could be nothing but a key, or a password that someone thought of."""
+        if len(value) < (SHORTEST_PASSWORD if is_password else SHORTEST_KEY):
+            return False
+        if NOT_A_VALUE.match(value) or HAS_MEANING.match(value) or self.LABELLED_ID.match(value):
+            return False
+        if is_password:
+            return bool(self.HUMAN_PASSWORD.match(value)) or is_random(value)
+        is_code = len(value) < 20 and self.CODE_PUNCTUATION.search(value)
+        return not is_code and (is_random(value) or bool(self.HEXADECIMAL.match(value)))
 
 
 def without_private(text: str, on_block: Callable[[str], None] | None = None) -> str:
@@ -1495,15 +1486,11 @@ def without_private(text: str, on_block: Callable[[str], None] | None = None) ->
 
 def is_only_named(text: str, tag: Match[str]) -> bool:
     """As in "add a <private> tag"."""
-    is_in_code = text[tag.start() - 1 : tag.end() + 1] == f"`{tag[0]}`"
-    is_a_noun = (
-        text.endswith((" a ", " the ", " no "), 0, tag.start()) and text[tag.end() :][:1] == " "
-    )
-    return (
-        is_in_code
-        or is_a_noun
-        or text.startswith((" tag", " element", " block", "タグ", "标签"), tag.end())
-    )
+    start, end = tag.span()
+    is_in_code = text[start - 1 : end + 1] == f"`{tag[0]}`"
+    is_a_noun = text.endswith((" a ", " the ", " no "), 0, start) and text.startswith(" ", end)
+    is_called_so = text.startswith((" tag", " element", " block", "タグ", "标签"), end)
+    return is_in_code or is_a_noun or is_called_so
 
 
 def without_blocks(text: str) -> str:
@@ -1514,6 +1501,8 @@ def without_blocks(text: str) -> str:
 
 
 def with_spans_blanked(text: str, spans: list[Span]) -> str:
+    if not spans:
+        return text
     kept = []
     position = 0
     for start, end in sorted(spans):
@@ -1525,7 +1514,7 @@ def with_spans_blanked(text: str, spans: list[Span]) -> str:
 
 
 def without_secrets(text: str) -> str:
-    return with_spans_blanked(text, secret_spans(text))
+    return with_spans_blanked(text, SecretSearch(text).spans())
 
 
 def without_known(text: str) -> str:
@@ -1534,10 +1523,10 @@ def without_known(text: str) -> str:
 
 # Texts in which no pattern finds a secret. Paths and commands recur, and each text passes a door.
 FOUND_CLEAN: set[str] = set()
-MOST_FOUND_CLEAN = 4000
 
 
 def note_as_clean(text: str) -> str:
+    MOST_FOUND_CLEAN = 4000
     if len(FOUND_CLEAN) >= MOST_FOUND_CLEAN:
         FOUND_CLEAN.clear()
     FOUND_CLEAN.add(text)
@@ -1572,14 +1561,6 @@ MOST_LEARNED_AT_ONCE = 60
 MOST_SESSION_VALUES = 200
 LONGEST_VALUE = 400
 PUNCTUATION_BYTES = bytes(byte for byte in range(128) if not chr(byte).isalnum())
-VALUE_EDGES = " \t\r\n\\\"'`,;.()[]{}<>"
-# "Lantern2005x", "p@ssword", "marble-coffee-monkey", "48213907": no everyday word or name is so.
-DISTINCTIVE = Regex(
-    r"(?=\D*+\d)(?=[^A-Za-z]*+[A-Za-z]).{7}|(?=.*\w[!@#$%^&*+]).{8}|(?:\d[ -]?){8}|[a-z]{14}"
-    r"|(?:[A-Za-z]{3,}+[ -]){2}[A-Za-z]{3}"
-)
-# People use them as passwords for a test, and every project has them in earnest too.
-STAND_INS = "password passwd secret changeme example default testing postgres redacted"
 # DB_PASSWORD=VALUE, "api_key": "VALUE" or a URL with a login, in text that is seen and not stored.
 SETTING_LINE = Regex(
     r"(?im)^(?:[^\s:=]{1,200}+:){0,2}?"  # grep's file and line
@@ -1587,26 +1568,7 @@ SETTING_LINE = Regex(
     r""" ?[=:] ?(?:"[^"\n]{6,400}+"|'[^'\n]{6,400}+'|[^\s"'(\[<]{6,400}+),?[ \t]*+(?:#.*+)?\r?$"""
     r"|://[^\s/:@]{0,99}+:[^\s@]{6,400}+@\w"
 )
-PRIVATE_PART = Regex(r"""[^\s"'`,;=:()<>]++""")
-VARIABLE_NAME = Regex(r"[A-Z]++(?:_[A-Z\d]++)++\Z|[a-z]++(?:_[a-z]++)++\Z")
-JOINED_WORDS = Regex(r"[A-Za-z]++\d?(?:[ .-][A-Za-z]++\d?)++[?!]?\Z")  # shop-tls-cert, oauth2-proxy
-SENTENCE_CASE = Regex(r"[A-Z][a-z]*+ [a-z]")  # Send reset link
-# winter_canyon, MyDogRex, xkqzvbnmwp, pässwörtchen
-NO_EVERYDAY_WORD = Regex(r"(?=\w{8,}+\Z)\w*?(?:[a-z][_A-Z]|[b-df-hj-np-tv-xz]{6}|[^\x00-\x7f])")
-COMMON_FORM = Regex(
-    r"\d{4}-\d\d-\d\d\Z|[A-Za-z-]*+\d{1,3}+(?:\.\d{1,3}+)++\Z"
-)  # a date, ubuntu22.04
-VALUE_JOINT = Regex(r"[:;,=]|%(?=[A-Z][a-z])")
-PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
 UNSTORED_WINDOW = 16 * 1024
-SHORTEST_WORD = 5
-# In lower case, what stands before a value that is no word of the prose around it.
-SURE_PLACE = Regex(r"""(?:(?:pass|pw)\w*+(?:\W{1,4}| is:? \W?)|\w=["']?|://\S++| -p ?)\Z""")
-
-
-def skeleton_of(text: str) -> bytes:
-    """Its letters and digits, which stay the same when it is quoted, escaped or capitalised."""
-    return utf8(text).lower().translate(None, PUNCTUATION_BYTES)
 
 
 class KnownValues:
@@ -1619,6 +1581,28 @@ class KnownValues:
 
     KNOWN_FRESH_SECONDS = 0.02  # an import would otherwise look at their file for every text
     ANCHOR_LETTERS = 4
+    SHORTEST_WORD = 5
+    VALUE_EDGES = " \t\r\n\\\"'`,;.()[]{}<>"
+    # People use them as passwords for a test, and every project has them in earnest too.
+    STAND_INS = "password passwd secret changeme example default testing postgres redacted"
+    # "Lantern2005x", "p@ssword", "marble-coffee-monkey", "48213907": no word or name is so.
+    DISTINCTIVE = Regex(
+        r"(?=\D*+\d)(?=[^A-Za-z]*+[A-Za-z]).{7}|(?=.*\w[!@#$%^&*+]).{8}|(?:\d[ -]?){8}|[a-z]{14}"
+        r"|(?:[A-Za-z]{3,}+[ -]){2}[A-Za-z]{3}"
+    )
+    PRIVATE_PART = Regex(r"""[^\s"'`,;=:()<>]++""")
+    VARIABLE_NAME = Regex(r"[A-Z]++(?:_[A-Z\d]++)++\Z|[a-z]++(?:_[a-z]++)++\Z")
+    # shop-tls-cert, oauth2-proxy
+    JOINED_WORDS = Regex(r"[A-Za-z]++\d?(?:[ .-][A-Za-z]++\d?)++[?!]?\Z")
+    SENTENCE_CASE = Regex(r"[A-Z][a-z]*+ [a-z]")  # Send reset link
+    # winter_canyon, MyDogRex, xkqzvbnmwp, pässwörtchen
+    NO_EVERYDAY_WORD = Regex(r"(?=\w{8,}+\Z)\w*?(?:[a-z][_A-Z]|[b-df-hj-np-tv-xz]{6}|[^\x00-\x7f])")
+    # A date, ubuntu22.04
+    COMMON_FORM = Regex(r"\d{4}-\d\d-\d\d\Z|[A-Za-z-]*+\d{1,3}+(?:\.\d{1,3}+)++\Z")
+    VALUE_JOINT = Regex(r"[:;,=]|%(?=[A-Z][a-z])")
+    PERCENT_ESCAPE = Regex(r"%([2-7][0-9A-Fa-f])")
+    # In lower case, what stands before a value that is no word of the prose around it.
+    SURE_PLACE = Regex(r"""(?:(?:pass|pw)\w*+(?:\W{1,4}| is:? \W?)|\w=["']?|://\S++| -p ?)\Z""")
 
     def __init__(self) -> None:
         self.keep_in("")
@@ -1642,6 +1626,11 @@ class KnownValues:
             self.entries = [line for line in lines[:-1] if line.count(" ") == 5]
             self.size = size
 
+    @staticmethod
+    def skeleton_of(text: str) -> bytes:
+        """Its letters and digits, which stay the same when it is quoted, escaped or capitalised."""
+        return utf8(text).lower().translate(None, PUNCTUATION_BYTES)
+
     def sum_of(self, skeleton: bytes) -> str:
         return blake2b(skeleton, digest_size=8, key=self.key).hexdigest()
 
@@ -1653,23 +1642,18 @@ class KnownValues:
                 if not file.read():
                     file.overwrite(os.urandom(32).hex().encode() + b"\n")
             self.refresh()
-        skeleton = skeleton_of(value)
+        skeleton = self.skeleton_of(value)
         anchor = skeleton[: self.ANCHOR_LETTERS].translate(self.shades).decode()
         manner = ("w" if is_word else "-") + ("s" if len(value.split()) > 1 else "-")
         signs = PUNCTUATION_BYTES.decode()
-        lead, trail = (
-            len(value) - len(rest) for rest in (value.lstrip(signs), value.rstrip(signs))
-        )
+        lead, trail = len(value) - len(value.lstrip(signs)), len(value) - len(value.rstrip(signs))
         return f"{anchor} {len(skeleton)} {self.sum_of(skeleton)} {manner} {lead} {trail}"
 
     def add(self, value: str, is_lasting: bool, is_word: bool = False) -> None:
         """One that isn't lasting counts only in the session that is being recorded."""
         own = RECORDING.values
-        if (
-            own is None
-            or not self.path
-            or not self.ANCHOR_LETTERS <= len(skeleton_of(value)) <= LONGEST_VALUE
-        ):
+        letters = len(self.skeleton_of(value))
+        if own is None or not self.path or not self.ANCHOR_LETTERS <= letters <= LONGEST_VALUE:
             return
         entry = self.entry_for(value, is_word or len(value) < SHORTEST_PASSWORD)
         if is_lasting and entry not in self.entries:
@@ -1679,37 +1663,113 @@ class KnownValues:
         elif not is_lasting and entry not in own:
             own[:] = [*own[1 - MOST_SESSION_VALUES :], entry]
 
+    def learn(self, found: str, named_by: str = "", was_only_seen: bool = False) -> None:
+        """A lasting value goes from the user's own rules too, so words count for one session."""
+        SEED_WORDS = 12
+        value = found.strip(self.VALUE_EDGES)
+        if len(parts := self.VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
+            for part in filter(self.DISTINCTIVE.match, parts):
+                self.learn(part, was_only_seen=True)
+        elif len(words := value.split()) > SEED_WORDS:  # the words that followed may be taken in
+            self.learn(" ".join(words[:SEED_WORDS]))
+        if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
+            return
+        is_code = any(form.match(value) for form in (CODE_VALUE, CAMEL_CASE, self.VARIABLE_NAME))
+        is_password = "pass" in named_by or not was_only_seen
+        if self.is_lasting(value, named_by, is_code, was_only_seen):
+            for spelling in self.spellings(value):
+                self.add(spelling, is_lasting=True)
+        elif is_password and not is_code and self.is_surely_a_value(value, named_by):
+            self.add(value, is_lasting=False, is_word=True)
+
+    def spellings(self, value: str) -> set[str]:
+        """As it is, and with a URL's escapes put in and taken out."""
+        encoded = "".join(c if c.isalnum() or c in "-_.~" else f"%{ord(c):02X}" for c in value)
+        decoded = self.PERCENT_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value)
+        return {value, encoded, decoded}
+
+    def is_lasting(self, value: str, named_by: str, is_code: bool, was_only_seen: bool) -> bool:
+        """Under such keys, settings have the names of secrets too, and translations have labels."""
+        if is_random(value) and len(value) >= SHORTEST_KEY:
+            return True
+        is_assigned = named_by.rstrip("\"'").endswith("=")  # as in a .env file or a shell
+        if self.JOINED_WORDS.match(value) and not is_assigned:
+            is_name = was_only_seen or named_by.rstrip("\"': ").endswith("secret")
+            if is_name or self.SENTENCE_CASE.match(value):
+                return False
+        if (
+            is_assigned
+            and self.NO_EVERYDAY_WORD.match(value)
+            and not TELLING_WORD.search(value.lower())
+        ):
+            return True  # a variable that held a password would be named for one
+        return bool(self.DISTINCTIVE.match(value)) and not is_code
+
+    def is_surely_a_value(self, word: str, named_by: str) -> bool:
+        """As opposed to a word of the prose around it, or one that the project uses in earnest."""
+        if word.isdigit():
+            return True
+        if self.SENTENCE_CASE.match(word) or len(self.skeleton_of(word)) < self.SHORTEST_WORD:
+            return False
+        is_usual = word.lower() in f"{self.STAND_INS} {named_by}"
+        return not is_usual and bool(self.SURE_PLACE.search(named_by))
+
+    def learn_private(self, block: str) -> None:
+        """The whole of it and each value in it for good. Its lines and words, for the session."""
+        LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
+        whole = block.strip(self.VALUE_EDGES)
+        self.add(
+            whole,
+            is_lasting=len(whole) > self.SHORTEST_WORD,
+            is_word=not self.DISTINCTIVE.match(whole),
+        )
+        SecretSearch(
+            whole[:UNSTORED_WINDOW]
+        ).spans()  # which learns those that are named for secrets
+        words = [word.strip(self.VALUE_EDGES) for word in self.PRIVATE_PART.findall(whole)]
+        is_short = len(words) <= LONGEST_REMARK
+        for word in words[:MOST_LEARNED_AT_ONCE]:
+            is_rare = is_short and len(word) > self.SHORTEST_WORD and word not in self.STAND_INS
+            is_own = self.DISTINCTIVE.match(word) and not (
+                word.isalpha() or self.COMMON_FORM.match(word)
+            )
+            if is_own and not (CODE_VALUE.match(word) or self.JOINED_WORDS.match(word)):
+                self.add(word, is_lasting=True, is_word=True)
+            elif (
+                is_rare or DIGIT.search(word) or (word.istitle() and (is_short or word != words[0]))
+            ):
+                self.add(word, is_lasting=False, is_word=True)
+        for line in whole.splitlines()[:MOST_LEARNED_AT_ONCE]:
+            if line != whole and len(line.split()) > 2:
+                self.add(line.strip(self.VALUE_EDGES), is_lasting=False, is_word=True)
+
     def places_in(self, skeleton: bytes, entries: Iterable[str]) -> Iterator[tuple[int, int, str]]:
         shaded = skeleton.translate(self.shades).decode()
-        for entry in entries:
-            start = shaded.find(entry[: self.ANCHOR_LETTERS])
-            while start >= 0:
-                _, length, summed, rest = entry.split(" ", 3)
+        letters = self.ANCHOR_LETTERS
+        for entry in [entry for entry in entries if entry[:letters] in shaded]:
+            _, length, summed, rest = entry.split(" ", 3)
+            start = -1
+            while (start := shaded.find(entry[:letters], start + 1)) >= 0:
                 if self.sum_of(skeleton[start : start + int(length)]) == summed:
                     yield start, start + int(length), rest
-                start = shaded.find(entry[: self.ANCHOR_LETTERS], start + 1)
 
     def spans_in(self, text: str) -> list[Span]:
         if time.monotonic() - self.read_at > self.KNOWN_FRESH_SECONDS:
             self.refresh()
         entries = self.entries + (RECORDING.values or []) if self.key else ()
-        if not (places := [*self.places_in(skeleton_of(text), entries)] if entries else ()):
+        if not entries or not (places := [*self.places_in(self.skeleton_of(text), entries)]):
             return []
-        sizes = {letter: range(len(skeleton_of(letter))) for letter in set(text)}
+        sizes = {letter: range(len(self.skeleton_of(letter))) for letter in set(text)}
         letters = [number for number, letter in enumerate(text) for _ in sizes[letter]]
-        spans = (
-            self.span_of_value(text, letters[a], letters[b - 1] + 1, rest) for a, b, rest in places
-        )
-        return [span for span in spans if span]
+        found = ((letters[start], letters[end - 1] + 1, rest) for start, end, rest in places)
+        return [span for place in found if (span := self.span_of_value(text, *place))]
 
     @staticmethod
     def span_of_value(text: str, start: int, end: int, about: str) -> Span | None:
         """With the signs at its ends. None where its letters only happen to follow each other."""
         manner, lead, trail = about.split()
-        is_in_word = any(
-            c.isascii() and c.isalnum()
-            for c in text[max(0, start - 1) : start] + text[end : end + 1]
-        )
+        neighbours = text[max(0, start - 1) : start] + text[end : end + 1]
+        is_in_word = any(c.isascii() and c.isalnum() for c in neighbours)
         if ("w" in manner and is_in_word) or ("s" not in manner and " " in text[start:end]):
             return None
         before, after = text[max(0, start - int(lead)) : start], text[end : end + int(trail)]
@@ -1733,83 +1793,6 @@ KNOWN = KnownValues()
 RECORDING = Recording()
 
 
-def learn_value(found: str, named_by: str = "", was_only_seen: bool = False) -> None:
-    """A lasting value goes from the user's own rules too, so words count for one session only."""
-    SEED_WORDS = 12
-
-    def percent_encoded(value: str) -> str:
-        return "".join(c if c.isalnum() or c in "-_.~" else f"%{ord(c):02X}" for c in value)
-
-    value = found.strip(VALUE_EDGES)
-    if len(parts := VALUE_JOINT.split(value)[:8]) > 1:  # "ann:VALUE", "VALUE;Encrypt=true"
-        for part in filter(DISTINCTIVE.match, parts):
-            learn_value(part, was_only_seen=True)
-    elif len(words := value.split()) > SEED_WORDS:  # the words that followed it may be taken in
-        learn_value(" ".join(words[:SEED_WORDS]))
-    if REDACTED.strip("[]") in value or HAS_MEANING.match(value) or NOT_A_VALUE.match(value):
-        return
-    is_code = CODE_VALUE.match(value) or CAMEL_CASE.match(value) or VARIABLE_NAME.match(value)
-    if is_lasting(value, named_by, bool(is_code), was_only_seen):
-        for spelling in {value, percent_encoded(value), PERCENT_ESCAPE.sub(percent_decoded, value)}:
-            KNOWN.add(spelling, is_lasting=True)
-        return
-    is_password = "pass" in named_by or not was_only_seen
-    if (
-        is_password
-        and not (is_code or SENTENCE_CASE.match(value))
-        and is_surely_a_value(value, named_by)
-    ):
-        KNOWN.add(value, is_lasting=False, is_word=True)
-
-
-def is_lasting(value: str, named_by: str, is_code: bool, was_only_seen: bool) -> bool:
-    """Under such keys, settings also have the names of secrets, and translations have labels."""
-    if is_random(value) and len(value) >= SHORTEST_KEY:
-        return True
-    is_assigned = named_by.rstrip("\"'").endswith("=")  # as in a .env file or a shell
-    if JOINED_WORDS.match(value) and not is_assigned:
-        is_name = was_only_seen or named_by.rstrip("\"': ").endswith("secret")
-        if is_name or SENTENCE_CASE.match(value):
-            return False
-    # A variable that held a password would be named for one.
-    is_own = (
-        is_assigned and NO_EVERYDAY_WORD.match(value) and not TELLING_WORD.search(value.lower())
-    )
-    return bool(is_own or (DISTINCTIVE.match(value) and not is_code))
-
-
-def is_surely_a_value(word: str, named_by: str) -> bool:
-    """As opposed to a word of the prose around it, or one that the project uses in earnest."""
-    if word.isdigit():
-        return True
-    is_usual = word.lower() in f"{STAND_INS} {named_by}" or len(skeleton_of(word)) < SHORTEST_WORD
-    return not is_usual and bool(SURE_PLACE.search(named_by))
-
-
-def percent_decoded(escape: Match[str]) -> str:
-    return chr(int(escape[1], 16))
-
-
-def learn_private(block: str) -> None:
-    """The whole of it and each value in it for good. Its lines and words, for the session."""
-    LONGEST_REMARK = 12  # words. In a longer private text, most are everyday ones
-    whole = block.strip(VALUE_EDGES)
-    KNOWN.add(whole, is_lasting=len(whole) > SHORTEST_WORD, is_word=not DISTINCTIVE.match(whole))
-    secret_spans(whole[:UNSTORED_WINDOW])  # which learns those that are named for secrets
-    words = [word.strip(VALUE_EDGES) for word in PRIVATE_PART.findall(whole)]
-    is_short = len(words) <= LONGEST_REMARK
-    for word in words[:MOST_LEARNED_AT_ONCE]:
-        is_rare = is_short and len(word) > SHORTEST_WORD and word not in STAND_INS
-        is_own = DISTINCTIVE.match(word) and not (word.isalpha() or COMMON_FORM.match(word))
-        if is_own and not (CODE_VALUE.match(word) or JOINED_WORDS.match(word)):
-            KNOWN.add(word, is_lasting=True, is_word=True)
-        elif is_rare or DIGIT.search(word) or (word.istitle() and (is_short or word != words[0])):
-            KNOWN.add(word, is_lasting=False, is_word=True)
-    for line in whole.splitlines()[:MOST_LEARNED_AT_ONCE]:
-        if line != whole and len(line.split()) > 2:
-            KNOWN.add(line.strip(VALUE_EDGES), is_lasting=False, is_word=True)
-
-
 def learn_from_unstored(text: str) -> None:
     """From a file or an output that is seen and not kept: the agent may well repeat a value."""
     UNSTORED_HINTS = ("pass", "_pw", "secret", "token", "key", "auth", "://")
@@ -1818,11 +1801,10 @@ def learn_from_unstored(text: str) -> None:
     if RECORDING.values is None or not any(map(lowered.__contains__, UNSTORED_HINTS)):
         return
     for found in [*SETTING_LINE.finditer(text)][:MOST_LEARNED_AT_ONCE]:
-        line = found[0]
-        lowered = lower_ascii(line)
-        if not any(vendors_tokens(line)):
-            for start, end in (*placed_secrets(line, lowered), *named_secrets(line, lowered)):
-                learn_value(line[start:end], lowered[:start], was_only_seen=True)
+        line = SecretSearch(found[0])
+        if not any(line.vendors_tokens()):
+            for start, end in (*line.placed(), *line.named()):
+                KNOWN.learn(line.text[start:end], line.lowered[:start], was_only_seen=True)
 
 
 # --- Doubtful strings: in a session's words, one stays only if it is shown to be public -----------
@@ -1881,7 +1863,8 @@ def looks_drawn(text: str, found: Match[str]) -> bool:
 
 def without_doubtful(text: str) -> str:
     """The verdict on each string is kept, so that a hook and the transcript agree on it."""
-    spans = doubtful_spans(text) if RECORDING.values is not None else []
+    if RECORDING.values is None or not (spans := doubtful_spans(text)):
+        return text
     strings = {text[start:end]: digest(text[start:end], 4) for start, end in spans}
     unknown = [string for string, mark in strings.items() if mark not in RECORDING.public]
     vouched = RECORDING.vouch(unknown) if unknown and RECORDING.vouch else ""
@@ -1916,6 +1899,7 @@ MIGRATED = "migrated"  # in local/, once `migrate` has nothing to do
 DEFAULT_BUDGET = 6000
 SMALLEST_BUDGET = 500
 TOML_BYTES = 64 * 1024
+CAPTURE_KEYS = ("enabled", "ignore_paths")
 
 
 def default_data_folder() -> str:
@@ -1982,6 +1966,8 @@ class Store:
 
     ERROR_LOG_BYTES = 64 * 1024
     PRIVACY_WORDS = ("capt", "ignor", "exclu", "disab", "priva", "persist", "record")
+    MARKER_KEYS = ("capture", "project", "workspace", *CAPTURE_KEYS)
+    TOML_KEYS = ("handoff", "bridge", "sync", "mcp", *MARKER_KEYS)  # the rest may be secret
 
     def __init__(self, folder: str = "") -> None:
         folder = folder or os.environ.get("AI_MEMORY_DATA_DIR", "")
@@ -2034,7 +2020,7 @@ class Store:
         table = parse_object(read_file(cache))
         if table is None:
             whole = parse_toml(path, data)
-            table = {key: whole[key] for key in whole if key in TOML_KEYS}  # the rest may be secret
+            table = {key: whole[key] for key in whole if key in self.TOML_KEYS}
             table["misspelt"] = self.misspelt_keys(whole)
             table["embedding"] = {"provider": as_dict(whole.get("embedding")).get("provider")}
             if os.access(self.path("local"), os.W_OK) and self.stored_format() <= FORMAT:
@@ -2089,15 +2075,11 @@ class Store:
         import difflib
 
         def is_near_miss(key: str) -> bool:
-            return key.startswith(self.PRIVACY_WORDS) or bool(
-                difflib.get_close_matches(key, MARKER_KEYS, cutoff=0.75)
-            )
+            is_close = difflib.get_close_matches(key, self.MARKER_KEYS, cutoff=0.75)
+            return bool(is_close) or key.startswith(self.PRIVACY_WORDS)
 
-        return [
-            key
-            for key, value in table.items()
-            if key not in MARKER_KEYS and any(map(is_near_miss, (key, *as_dict(value))))
-        ]
+        others = (key for key in table if key not in self.MARKER_KEYS)
+        return [key for key in others if any(map(is_near_miss, (key, *as_dict(table[key]))))]
 
 
 def current_launcher(store: Store) -> str:
@@ -2131,24 +2113,16 @@ def program_for(store: Store, in_powershell: bool = WINDOWS) -> str:
     return command_line(words, in_powershell)
 
 
-CAPTURE_KEYS = ("enabled", "ignore_paths")
-MARKER_KEYS = ("capture", "project", "workspace", *CAPTURE_KEYS)
-TOML_KEYS = ("handoff", "bridge", "sync", "mcp", *MARKER_KEYS)
-
-
 # --- Projects: which memory a folder belongs to, and what may be captured there -------------------
 
 MARKER = ".ai-memory.toml"
 PERSIST = "AI_MEMORY_PERSIST"
 MOST_IGNORE_PATHS = 128
 MOST_FIGURES = 1000
-FIGURE = Regex(r"(?<![\w.+-])(?:\d{5,}+|[\w.+-]{1,64}+@[\w-]++(?:\.[\w-]++)++)")
-THOUSANDS = Regex(r"(?<=\d),(?=\d{3}\b)")
 
 REMOTE_PARTS = Regex(
     r"(?:[\w+]+://(?:.*@)?([^/:@]+)(?::\d*)?/|(?:[^/]*@)?([^/:@\\]{2,}):(?!//))(.+)"
 )
-UNKNOWN_IN_GLOB = Regex(r"[\[\]{}|]|\A\s*[!^]|\$[{A-Z]|%\w+%|\$\Z")  # it would match only itself
 OTHER_DOOR = Regex(r"\A(?:www|ssh|altssh)\.(?=.+\.)")  # ssh.github.com
 # "Host work", and below it "HostName github.com"
 SSH_HOST = Regex(
@@ -2170,10 +2144,7 @@ def absolute_in(path: str, folder: str) -> str:
     path = from_git_bash(path) if WINDOWS else path
     if not (path.startswith("/") or is_windows_path(path)):
         path = f"{folder}/{path}"
-    return without_dots(slashed(path))
-
-
-def without_dots(path: str) -> str:
+    path = slashed(path)
     if "/." not in path and "//" not in path[1:] and not path.startswith("."):
         return path
     parts: list[str] = []
@@ -2274,13 +2245,7 @@ def marker_in(folder: str) -> str:
     """Its path, or "". One that is misnamed counts, so that it can be refused."""
     MISNAMED_MARKERS = (
         ".ai-memory.toml.txt",  # as Notepad saves it
-        *(
-            "ai-memory.toml",
-            ".ai_memory.toml",
-            ".aimemory.toml",
-            ".AI-MEMORY.TOML",
-            ".ai-memory.tml",
-        ),
+        *"ai-memory.toml .ai_memory.toml .aimemory.toml .AI-MEMORY.TOML .ai-memory.tml".split(),
     )
     paths = (os.path.join(folder, name) for name in (MARKER, *MISNAMED_MARKERS))
     return next((path for path in paths if os.access(path, os.F_OK)), "")
@@ -2311,13 +2276,18 @@ def checkout_around(folder: str) -> str:
 
 def place_of(store: Store, folder: str) -> str:
     """A folder's lasting name. One on the same stick as the store survives a new drive letter."""
+
+    def volume(path: str) -> int:
+        return os.stat(path).st_dev if os.path.exists(path) else 0
+
     if store.is_portable:
         base = os.path.dirname(real_path(store.folder))
         for climbed, above in enumerate(self_and_parents(base)):
             if climbed and relative_to(home_folder(), above) is not None:
                 break
-            below = relative_to(folder, above)
-            if below is not None and (climbed == 0 or is_one_volume(base, folder)):
+            if (below := relative_to(folder, above)) is None:
+                continue
+            if climbed == 0 or volume(base) == volume(folder) != volume(home_folder()):
                 return f"stick:{'../' * climbed}{below.lower()}"
     return path_key(folder) or "/"
 
@@ -2326,14 +2296,6 @@ def checkout_folder(store: Store, place: str) -> str:
     if place.startswith("stick:"):
         return os.path.join(os.path.dirname(plain_path(store.folder)), place.removeprefix("stick:"))
     return place
-
-
-def is_one_volume(stick: str, folder: str) -> bool:
-    """Whether both are on one volume, and that isn't the one with the user's home."""
-    devices = [
-        os.stat(p).st_dev if os.path.exists(p) else 0 for p in (stick, folder, home_folder())
-    ]
-    return devices[0] == devices[1] != devices[2]
 
 
 def project_id(identity: str) -> str:
@@ -2380,6 +2342,10 @@ class Project(Checkout):
     AGENTS_WORKTREE = Regex(r"\A\.\w++/worktrees/[^/]++/")
     PATH_LEAD = Regex(r"\A(?:@|\$\{?PWD\}?/)")
     QUOTED_PATH = Regex(r"""(?<=["'])[^"'\n]++(?=["'])""")
+    # It would match only itself.
+    UNKNOWN_IN_GLOB = Regex(r"[\[\]{}|]|\A\s*[!^]|\$[{A-Z]|%\w+%|\$\Z")
+    FIGURE = Regex(r"(?<![\w.+-])(?:\d{5,}+|[\w.+-]{1,64}+@[\w-]++(?:\.[\w-]++)++)")
+    THOUSANDS = Regex(r"(?<=\d),(?=\d{3}\b)")
 
     def __init__(self, store: Store, cwd: str, is_probe: bool = False) -> None:
         """A probe tells only which id its own records give it, and looks at no other checkout."""
@@ -2389,7 +2355,9 @@ class Project(Checkout):
         self.ignored: list[list[str]] = []
         self.unignored: set[tuple[str, str]] = set()  # the paths that were asked about in vain
         self.withheld: set[str] = set()  # digests of the figures in ignored files that were met
-        self.awaits_work = False  # the session that is being recorded has changed no file yet
+        # The session that is being recorded has changed no file yet. Its card and state tell that
+        # only once a whole reading is folded, so ToolCalls keeps this up meanwhile.
+        self.awaits_work = False
         self.policies: dict[str, Project | None] = {}  # of other folders that have been asked about
         self.repository = repository = Repository(checkout) if checkout else None
         tables = self.read_markers(markers, cwd)
@@ -2410,9 +2378,9 @@ class Project(Checkout):
         signs = [sign and sign + suffix for sign in repository.signs()] if repository else []
         self.records = registry.records_of(signs, home)
         by_place = registry.id_for_place(home, signs, self.records)
-        remotes = [spelling + suffix for spelling in self.origin_spellings(self.store, repository)]
+        remotes = [spelling + suffix for spelling in self.origin_spellings()]
         present = [*map(project_id, remotes)]
-        former = [record["project"] for record in since_parting(self.records)[::-1]]
+        former = [record["project"] for record in registry.since_parting(self.records)[::-1]]
         is_apart = not is_probe and registry.is_spin_off(self.records, present)
         own = present if is_apart else present + former
         unnamed = own[0] if own else by_place
@@ -2466,6 +2434,11 @@ class Project(Checkout):
                 other = Project(self.store, checkout_folder(self.store, record["place"]))
                 self.captures = self.captures and allows_capture(other)
 
+    def take_identity(self, main: Project) -> None:
+        """For a worktree that is gone. It is under the policy of the checkout that it was of."""
+        self.id, self.name = main.id, main.name
+        self.captures = self.captures and allows_capture(main)
+
     def worktree_at(self, folder: str) -> Project:
         """The checkout of this project that a folder is in. Itself, if that is in no other."""
         if not self.has_worktrees() or not self.repository or folder.startswith("//"):
@@ -2514,9 +2487,8 @@ class Project(Checkout):
             own = [path for path in markers if relative_to(path, self.repository.root)]
             main = [path for path in theirs if relative_to(path, self.repository.main_root)]
             lines = [own + theirs, own + main + markers]
-        if os.path.isdir(self.cwd) and path_key(linked := native_path(given_cwd)) != path_key(
-            self.cwd
-        ):
+        linked = native_path(given_cwd)
+        if path_key(linked) != path_key(self.cwd) and os.path.isdir(self.cwd):
             lines.append(find_roots(linked)[0])
         # The user's own marker, at home, stands over every folder.
         users = [path for path in [marker_in(home_folder())] if path]
@@ -2528,10 +2500,8 @@ class Project(Checkout):
         tables = {path: self.read_marker(path) for path in {p: p for line in lines for p in line}}
         for line in lines:
             captures = (as_dict(tables[path].get("capture")) for path in line)
-            nearest = next(
-                (capture["enabled"] for capture in captures if "enabled" in capture), True
-            )
-            self.captures = self.captures and is_on(nearest)
+            switches = (capture["enabled"] for capture in captures if "enabled" in capture)
+            self.captures = self.captures and is_on(next(switches, True))
         return tables
 
     def read_marker(self, path: str) -> Json:
@@ -2546,11 +2516,8 @@ class Project(Checkout):
         folder = os.path.dirname(path)
         self.ignored += [self.glob_parts(glob, folder) for glob in globs]
         if folder == home_folder():  # its bare names hold outside it too
-            self.ignored += [
-                ["**", *self.glob_parts(glob, "")[-2:]]
-                for glob in globs
-                if "/" not in glob.rstrip("/")
-            ]
+            bare = (glob for glob in globs if "/" not in glob.rstrip("/"))
+            self.ignored += [["**", *self.glob_parts(glob, "")[-2:]] for glob in bare]
         return table
 
     def ignores(self, path: str, cwd: str) -> bool:
@@ -2575,8 +2542,16 @@ class Project(Checkout):
             return
         with open(file, "rb") as opened:
             text = opened.read(self.QUOTABLE_BYTES).decode("latin-1")
-        self.withheld.update(figures_in(text))
+        self.withheld.update(self.figures_in(text))
         learn_from_unstored(text)
+
+    def figures_in(self, text: str) -> list[str]:
+        """Digests of its long numbers and addresses, with and without separators for thousands."""
+        found = self.FIGURE.findall(f"{text} {self.THOUSANDS.sub('', text)}")
+        return [digest(figure, 4) for figure in found[:MOST_FIGURES]]
+
+    def quotes_ignored(self, line: str) -> bool:
+        return bool(self.withheld) and not self.withheld.isdisjoint(self.figures_in(line))
 
     def matches_globs(self, whole: str) -> bool:
         if not self.ignored:
@@ -2633,9 +2608,9 @@ class Project(Checkout):
         return all(rest == star for rest in pattern[here:])
 
     def name_matches(self, pattern: str, name: str) -> bool:
-        return pattern == name or self.wildcard_match(
-            pattern, name, "*", lambda a, b: a in ("?", b)
-        )
+        if pattern == name:
+            return True
+        return self.wildcard_match(pattern, name, "*", lambda own, other: own in ("?", other))
 
     @staticmethod
     def name_in(marker: Json) -> str:
@@ -2659,15 +2634,14 @@ class Project(Checkout):
                 parts.update(word.split(":")[:2])  # HEAD:a.txt:7
         return (parts | {self.PATH_LEAD.sub("", part) for part in parts}) - {""}
 
-    @staticmethod
-    def origin_spellings(store: Store, repository: Repository | None) -> list[str]:
+    def origin_spellings(self) -> list[str]:
         """What identifies its remote, and then what did in format 1, if that differs."""
-        if not repository or not repository.origin:
+        if not self.repository or not (origin := self.repository.origin):
             return []
-        if spelt := remote_as_spelt(repository.origin):
-            return [*dict.fromkeys((remote_identity(repository.origin), spelt))]
-        folder = absolute_in(repository.origin.removeprefix("file://"), repository.main_root)
-        return [place_of(store, real_path(folder).removesuffix(os.sep + ".git"))]
+        if spelt := remote_as_spelt(origin):
+            return [*dict.fromkeys((remote_identity(origin), spelt))]
+        folder = absolute_in(origin.removeprefix("file://"), self.repository.main_root)
+        return [place_of(self.store, real_path(folder).removesuffix(os.sep + ".git"))]
 
     @staticmethod
     def capture_table(marker: str, table: Json) -> Json:
@@ -2676,12 +2650,9 @@ class Project(Checkout):
             raise AiMemoryError(f"{marker} has `{key}`, where [capture] may be meant; correct it")
         if not all(isinstance(table.get(key, ""), str) for key in ("project", "workspace")):
             raise AiMemoryError(f'a name in {marker} must be a text, as in project = "shop"')
-        capture = table.get("capture", {})
-        if (
-            not isinstance(capture, dict)
-            or capture.keys() - CAPTURE_KEYS
-            or table.keys() & CAPTURE_KEYS
-        ):
+        capture: Json = table.get("capture", {})
+        is_known = isinstance(capture, dict) and not capture.keys() - CAPTURE_KEYS
+        if not is_known or table.keys() & CAPTURE_KEYS:
             raise AiMemoryError(
                 f"{marker} takes `enabled` and `ignore_paths`, under [capture]; fix it"
             )
@@ -2699,37 +2670,15 @@ class Project(Checkout):
             raise AiMemoryError(
                 f"ignore_paths in {marker} must be a list of patterns, as {example}"
             )
-        for glob in filter(UNKNOWN_IN_GLOB.search, globs):
+        for glob in filter(self.UNKNOWN_IN_GLOB.search, globs):
             raise AiMemoryError(
                 f"ignore_paths in {marker} has {glob!r}, and knows only *, ** and ?; use those"
             )
         if len(globs) > MOST_IGNORE_PATHS:
             raise AiMemoryError(f"ignore_paths in {marker} has over {MOST_IGNORE_PATHS} entries")
-        return [
-            anchored for glob in globs if glob.strip() for anchored in self.anchorings(glob.strip())
-        ]
-
-    @staticmethod
-    def anchorings(glob: str) -> list[str]:
-        """`/secrets` is an absolute path to some people and the project's own folder to others."""
-        return [glob, f".{glob}"] if glob.startswith("/") else [glob]
-
-
-def since_parting(records: list[Json]) -> list[Json]:
-    """A repository's records from when it last became a project of its own."""
-    starts = [number for number, record in enumerate(records) if record.get("apart")]
-    return records[max(starts, default=0) :]
-
-
-def ids_by_place(records: list[Json]) -> set[str]:
-    """Those that a repository has while it has no remote. Clones of its folder have them too."""
-    return {project_id(composed(record["place"])) for record in records}
-
-
-def figures_in(text: str) -> list[str]:
-    """Digests of its long numbers and addresses, with and without separators for thousands."""
-    found = FIGURE.findall(f"{text} {THOUSANDS.sub('', text)}")
-    return [digest(figure, 4) for figure in found[:MOST_FIGURES]]
+        given = [glob.strip() for glob in globs if glob.strip()]
+        # `/secrets` is an absolute path to some people and the project's own folder to others.
+        return given + [f".{glob}" for glob in given if glob.startswith("/")]
 
 
 def allows_capture(project: Checkout) -> bool:
@@ -2744,71 +2693,78 @@ def may_capture(project: Checkout) -> bool:
 
 # --- Records: each kind of line in a log. docs/format.md says what the fields mean ----------------
 
-Stamp = TypedDict("Stamp", {"kind": str, "v": int, "id": str, "at": int}, total=False)
-Source = TypedDict(
-    "Source",
-    {"hook": bool, "subagent": str | bool, "heard_as": str, "rust": bool, "rewound": bool},
-    total=False,
-)
-Opening = TypedDict(
-    "Opening",
-    {"agent": str, "session": str, "project": str, "place": str, "redactor": int},
-    total=False,
-)
-Prompt = TypedDict(
-    "Prompt",
+# A line of a session's log. Its `kind` says which of these fields it has.
+Event = TypedDict(
+    "Event",
     {
+        "kind": str,
+        "v": int,
+        "id": str,
+        "at": int,
+        # Where it came from
+        "hook": bool,
+        "subagent": str | bool,
+        "heard_as": str,
+        "rust": bool,
+        "rewound": bool,
+        # Words
         "text": str,
         "mid": bool,
+        "final": bool,
         "typed": str,
         "form": str,
         "continues": str,
         "said_in": str,
         "mode": str,
-    },
-    total=False,
-)
-Message = TypedDict("Message", {"text": str, "source": str}, total=False)
-SubagentReport = TypedDict("SubagentReport", {"text": str, "job": str}, total=False)
-Choice = TypedDict("Choice", {"question": str, "text": str, "meaning": str}, total=False)
-Reply = TypedDict("Reply", {"text": str, "mid": bool, "final": bool}, total=False)
-Summary = TypedDict("Summary", {"text": str, "form": str}, total=False)
-Outcome = TypedDict("Outcome", {"call": str, "ok": bool, "of": str, "process": str}, total=False)
-ShellCommand = TypedDict(
-    "ShellCommand",
-    {"text": str, "output": str, "ms": float, "folder": str, "elsewhere": bool, "background": bool},
-    total=False,
-)
-Edit = TypedDict(
-    "Edit", {"paths": list[str], "where": list[str], "git": bool, "times": list[int]}, total=False
-)
-Plan = TypedDict("Plan", {"items": list[tuple[str, str]]}, total=False)
-PlanItem = TypedDict("PlanItem", {"task": str, "text": str, "status": str}, total=False)
-OtherTool = TypedDict(
-    "OtherTool",
-    {
-        "text": str,
+        "source": str,
+        "job": str,
+        "question": str,
+        "meaning": str,
+        # Any call
+        "call": str,
+        "ok": bool,
+        "of": str,
+        "process": str,
+        # Commands
+        "output": str,
+        "ms": float,
+        "folder": str,
+        "elsewhere": bool,
+        "background": bool,
+        # Edits
         "paths": list[str],
+        "where": list[str],
+        "git": bool,
+        "times": list[int],
+        # Plans and other tools
+        "items": list[tuple[str, str]],
+        "task": str,
+        "status": str,
         "started": tuple[str, str],
         "asked": dict[str, str],
         "options": str,
+        # A session's opening, and a handoff
+        "agent": str,
+        "session": str,
+        "project": str,
+        "place": str,
+        "redactor": int,
+        "taken": bool,
+        # Rollbacks, usage and stops
+        "turns": int,
+        "first": str,
+        "repeats": int,
+        "next": str,
+        "tokens": dict[str, int],
+        "reason": str,
+        # Titles, notes and a model's summaries
+        "by": str,
+        "span": tuple[int, int],
+        "struck": list[str],
+        "model": str,
+        "after": str,
+        "purges": int,
     },
-    total=False,
-)
-Rollback = TypedDict(
-    "Rollback", {"turns": int, "first": str, "repeats": int, "next": str}, total=False
-)
-Usage = TypedDict("Usage", {"tokens": dict[str, int]}, total=False)
-Stop = TypedDict("Stop", {"reason": str, "text": str}, total=False)
-Remark = TypedDict("Remark", {"text": str}, total=False)
-Title = TypedDict(
-    "Title", {"text": str, "by": str, "span": tuple[int, int], "output": str}, total=False
-)
-Handover = TypedDict("Handover", {"session": str, "project": str, "taken": bool}, total=False)
-Correction = TypedDict("Correction", {"text": str, "struck": list[str]}, total=False)
-ModelSummary = TypedDict(
-    "ModelSummary",
-    {"model": str, "items": list[tuple[str, str]], "after": str, "purges": int},
     total=False,
 )
 
@@ -2850,24 +2806,23 @@ Card = TypedDict(
     },
     total=False,
 )
-CardEntry = TypedDict("CardEntry", {"card": Card, "after": int, "place": str}, total=False)
-Closing = TypedDict("Closing", {"sessions": dict[str, int], "why": str, "by": str}, total=False)
-Succession = TypedDict("Succession", {"project": str}, total=False)
-
-if TYPE_CHECKING:
-
-    class Speech(Prompt, Message, SubagentReport, Choice, Reply, Summary, Remark, total=False): ...
-
-    class Action(Outcome, ShellCommand, Edit, Plan, PlanItem, OtherTool, total=False): ...
-
-    class Milestone(
-        Opening, Rollback, Usage, Stop, Handover, Correction, ModelSummary, Title, total=False
-    ): ...
-
-    class Event(Stamp, Source, Speech, Action, Milestone, total=False):
-        """A line of a session's log. Its `kind` says which of these fields it has."""
-
-    class LedgerEntry(Stamp, CardEntry, Closing, Succession, Outcome, total=False): ...
+LedgerEntry = TypedDict(
+    "LedgerEntry",
+    {
+        "kind": str,
+        "id": str,
+        "at": int,
+        "card": Card,
+        "after": int,
+        "place": str,
+        "sessions": dict[str, int],
+        "why": str,
+        "by": str,
+        "project": str,
+        "of": str,
+    },
+    total=False,
+)
 
 
 def shape(required: str, *records: Any) -> tuple[list[str], Json]:
@@ -2875,47 +2830,47 @@ def shape(required: str, *records: Any) -> tuple[list[str], Json]:
     return required.split(), {name: form for record in records for name, form in record.items()}
 
 
-LIFECYCLE_KINDS = (
-    "session-start session-end pre-compact post-compaction subagent-start subagent-stop"
-)
-ANY_CALL = (Outcome, ShellCommand, Edit, Plan, PlanItem, OtherTool)
-ANY_ENTRY = shape("id at", Stamp, Source)
+def shapes_by_kind(record: Any, required: dict[str, str]) -> dict[str, tuple[list[str], Json]]:
+    """For a log whose kinds share one record. A key may name several kinds."""
+    return {
+        kind: (names.split(), record) for kinds, names in required.items() for kind in kinds.split()
+    }
+
+
+ANY_ENTRY = shape("id at", {"kind": str, "v": int, "id": str, "at": int})
 CARD_FIELDS: Any = Card
 CARD_SHAPE = shape("session agent project name place status began seen worked revised", Card)
-EVENT_SHAPES = {
-    "open": shape("agent session project place", Opening),
-    "prompt": shape("text", Prompt),
-    "message": shape("text source", Message),
-    "report": shape("text", SubagentReport),
-    "answer": shape("question text", Choice),
-    "reply": shape("text", Reply),
-    "summary": shape("text", Summary),
-    "call": shape("", *ANY_CALL),
-    "refusal": shape("", *ANY_CALL),
-    "command": shape("text", Outcome, ShellCommand),
-    "edit": shape("paths", Outcome, Edit),
-    "plan": shape("items", Outcome, Plan),
-    "task": shape("task", Outcome, PlanItem),
-    "tool": shape("text", Outcome, OtherTool),
-    "rollback": shape("turns", Rollback),
-    "usage": shape("tokens", Usage),
-    "stop": shape("reason", Stop),
-    "handoff": shape("session project", Handover),
-    "note": shape("text struck", Correction),
-    "model-summary": shape("model items after", ModelSummary),
-    "title": shape("text", Title),
-    "undone": shape("of", Outcome),
-    **dict.fromkeys(("branch", "link", "written"), shape("text", Remark)),
-    **dict.fromkeys(LIFECYCLE_KINDS.split(), shape("", Remark)),
-}
-LEDGER_SHAPES = {
-    "card": shape("card", CardEntry),
-    "use": shape("card after place", CardEntry),
-    "close": shape("sessions", Closing),
-    "follows": shape("project", Succession),
-    "moved": shape("project", Succession),
-    "undone": shape("of", Outcome),
-}
+EVENT_SHAPES = shapes_by_kind(
+    Event,
+    {
+        "open": "agent session project place",
+        "prompt report reply summary command tool title branch link written": "text",
+        "message": "text source",
+        "answer": "question text",
+        "call refusal": "",
+        "edit": "paths",
+        "plan": "items",
+        "task": "task",
+        "rollback": "turns",
+        "usage": "tokens",
+        "stop": "reason",
+        "handoff": "session project",
+        "note": "text struck",
+        "model-summary": "model items after",
+        "undone": "of",
+        "session-start session-end pre-compact post-compaction subagent-start subagent-stop": "",
+    },
+)
+LEDGER_SHAPES = shapes_by_kind(
+    LedgerEntry,
+    {
+        "card": "card",
+        "use": "card after place",
+        "close": "sessions",
+        "follows moved": "project",
+        "undone": "of",
+    },
+)
 ERASURE_SHAPES = {
     "phrase": shape("words opens sum", {"words": int, "opens": str, "sum": str, "is_name": bool}),
     "project": shape("sum", {"sum": str, "memories": list[str]}),
@@ -2944,9 +2899,8 @@ WIKI_SHAPES = {
 SIGHTING = {"what": str, "of": str, "session": str, "text": str, "words": str, "files": list[str]}
 SUGGESTED = {"action": str, "detail": str, "home": str, "memory": str, "turn": int}
 CHANGE = {"kind": str, "ids": list[str], "detail": str}
-REPORT = {"id": str, "job": str, "date": str, "changes": list[CHANGE]}  # type: ignore[valid-type]
 REVISION = {
-    "report": REPORT,
+    "report": {"id": str, "job": str, "date": str, "changes": list[CHANGE]},  # type: ignore[valid-type]
     "pages": list[tuple[str, str, str]],
     "made": list[int],
     "lines": list[tuple[str, str, str]],
@@ -2965,11 +2919,8 @@ MEMORY_SHAPES = {
     "dismissal": shape("of stands", {"of": str, "stands": bool}),
 }
 VALUE = {"namespace": str, "key": str, "value": object, "timestamp": int, "expires": int | None}
-VALUE_SHAPES = {"value": shape("namespace key value timestamp", VALUE)}
 # The kinds and outlines of the entries that were found whole. Most lines are of a few such.
 WHOLE_FORMS: set[object] = set()
-MOST_WHOLE_FORMS = 1000
-DEEPEST_FORM = 4  # no record's types go deeper
 
 
 def has_form(value: Any, form: Any) -> bool:
@@ -2982,10 +2933,6 @@ def has_form(value: Any, form: Any) -> bool:
     parts = form.__args__
     if container is None:  # such as `int | None`
         return any(has_form(value, part) for part in parts)
-    return has_items(value, container, parts)
-
-
-def has_items(value: Any, container: type, parts: Sequence[Any]) -> bool:
     if container is dict:
         return isinstance(value, dict) and all(has_form(item, parts[1]) for item in value.values())
     if not isinstance(value, list):
@@ -3013,6 +2960,8 @@ def outline_of(value: Json | list[Any], depth: int) -> tuple[object, ...]:
 
 def is_whole(entry: Json, shapes: Mapping[str, tuple[list[str], Json]]) -> bool:
     """Whether it is of this format and a known kind, with each field that it needs, well typed."""
+    MOST_WHOLE_FORMS = 1000
+    DEEPEST_FORM = 4  # no record's types go deeper
     kind = entry.get("kind")
     if entry.get("v") != FORMAT or not isinstance(kind, str) or kind not in shapes:
         return False
@@ -3046,19 +2995,13 @@ PROJECT_LOGS = {
     LEDGER_LOG: LEDGER_SHAPES,
     WIKI_LOG: WIKI_SHAPES,
     MEMORY_LOG: MEMORY_SHAPES,
-    VALUE_LOG: VALUE_SHAPES,
+    VALUE_LOG: {"value": shape("namespace key value timestamp", VALUE)},
 }
 REGISTRY = ".projects"  # a folder of the journal, beside the projects' own
 MARKS = ".private"  # another
 GLOBAL = "_global"  # the project whose pages and memories belong to every project
-# Of a long session a handoff reads its first and its last events, the words said for some way
-# before those with the work there that still stands, and from the rest only what the user said.
-FIRST_EVENTS = 60
+FIRST_EVENTS = 60  # these two of a long session, which is `abridged`
 RECENT_EVENTS = 400
-RECENT_WORDS = 1200
-MOST_STANDING = 20
-LASTING_KINDS = "prompt answer handoff title link branch task written rollback message note undone"
-WORDS_KINDS = "reply report summary stop"
 ANCESTORS = 6  # how far back a handoff reaches through sessions that continued each other
 STALE_AFTER = 14 * DAY
 CHECKPOINT_BYTES = 8 * 1024
@@ -3097,28 +3040,26 @@ def lines_of_kinds(lines: list[bytes], kinds: str) -> list[bytes]:
 
 
 def abridged(lines: list[bytes], recent: int) -> list[bytes]:
+    """A long session's first and last events, the words said for some way before those with the
+    work there that still stands, and from the rest only what the user said."""
+    RECENT_WORDS = 1200
+    MOST_STANDING = 20
+    LASTING = "prompt answer handoff title link branch task written rollback message note undone"
     # A backlog that was filled in later, or another machine's log, stands out of order.
     lines.sort(key=lambda line: line.rpartition(b'"at":')[2][:13])
     middle = lines[FIRST_EVENTS:-recent]
-    distant = lines_of_kinds(middle[:-RECENT_WORDS], LASTING_KINDS)
-    words = lines_of_kinds(middle[-RECENT_WORDS:], f"{LASTING_KINDS} {WORDS_KINDS}")
-    return (
-        lines[:FIRST_EVENTS]
-        + distant
-        + words
-        + standing_work(middle[-RECENT_WORDS:])
-        + lines[-recent:]
-    )
-
-
-def standing_work(lines: list[bytes]) -> list[bytes]:
-    """The last plan, the latest edits, and the commands whose last run failed."""
-    commands = lines_of_kinds(lines, "command")
+    distant, near = middle[:-RECENT_WORDS], middle[-RECENT_WORDS:]
+    commands = lines_of_kinds(near, "command")
     last_runs = {line.partition(b'"text":')[2].partition(b',"')[0]: line for line in commands}
-    failed = [line for line in last_runs.values() if b'"ok":false' in line][-MOST_STANDING:]
-    return (
-        lines_of_kinds(lines, "plan")[-1:] + lines_of_kinds(lines, "edit")[-MOST_STANDING:] + failed
-    )
+    return [
+        *lines[:FIRST_EVENTS],
+        *lines_of_kinds(distant, LASTING),
+        *lines_of_kinds(near, f"{LASTING} reply report summary stop"),
+        *lines_of_kinds(near, "plan")[-1:],
+        *lines_of_kinds(near, "edit")[-MOST_STANDING:],
+        *[line for line in last_runs.values() if b'"ok":false' in line][-MOST_STANDING:],
+        *lines[-recent:],
+    ]
 
 
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -3128,12 +3069,6 @@ ERASABLE_WORD = Regex(rf"[{CJK}…]|[^\W_{CJK}]++")
 TEXT_FIELDS = frozenset(
     "text typed question meaning output paths items started asked options job folder subagent"
     " title name branch link queue words files value detail struck notices where".split()
-)
-# In front matter: a key, or a whole line whose value is not anyone's words.
-STRUCTURE_OF_PAGE = Regex(
-    r"(?mi)^(?:(?:id|type|tier|kind|rule|pinned|confidence|uses|date|confirmed|expires_at|agent"
-    r"|source_agent|source_session|source_turn|session_id|revision|seal|topic|form|recurs|written_by)"
-    r": *[\w'\":.+-]*+\r?$|[\w-]++:)"
 )
 
 
@@ -3157,6 +3092,12 @@ class Erasures:
     ESCAPED_SPACE = Regex(r"(?<!\\)\\[nrt]")  # in YAML, where it would join an "n" to the next word
     # Names made from such words. A purge reaches them, but redaction would only break them.
     NAME_FIELDS = frozenset("path pages of key namespace".split())
+    # In front matter: a key, or a whole line whose value is not anyone's words.
+    STRUCTURE_OF_PAGE = Regex(
+        r"(?mi)^(?:(?:id|type|tier|kind|rule|pinned|confidence|uses|date|confirmed|expires_at|agent"
+        r"|source_agent|source_session|source_turn|session_id|revision|seal|topic|form|recurs|written_by)"
+        r": *[\w'\":.+-]*+\r?$|[\w-]++:)"
+    )
 
     def __init__(self, store: Store) -> None:
         self.markers = entries_in(store_wide_lines(store, ".erased"), ".erased")
@@ -3197,9 +3138,9 @@ class Erasures:
         return "".join(parts) + text[position:] if parts else text
 
     def removed_from_page(self, page: str) -> str:
-        matter_end = page.find("\n---", 3) if page.lstrip("\ufeff \r\n").startswith("---") else 0
-        spared = [found.span() for found in STRUCTURE_OF_PAGE.finditer(page, 0, max(0, matter_end))]
-        end = max(0, matter_end)
+        has_matter = page.lstrip("\ufeff \r\n").startswith("---")
+        end = max(0, page.find("\n---", 3)) if has_matter else 0
+        spared = [found.span() for found in self.STRUCTURE_OF_PAGE.finditer(page, 0, end)]
         plain = self.ESCAPED_SPACE.sub("  ", page[:end]) + page[end:]
         clean = self.removed_from(plain, spared)
         return page if clean == plain else clean
@@ -3219,20 +3160,25 @@ def with_texts(entry: Entry, fields: frozenset[str], change: Callable[[str], str
 def with_texts_in(
     value: Any, fields: frozenset[str], change: Callable[[str], str], is_text: bool
 ) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [with_texts_in(item, fields, change, is_text) for item in value]
     if not isinstance(value, dict):
+        if isinstance(value, (list, tuple)):
+            return [with_texts_in(item, fields, change, is_text) for item in value]
         return change(value) if is_text and isinstance(value, str) else value
     copy = dict(value)
     for key, item in value.items():
-        if key == "items" and has_form(
+        holds_words = is_text or key in fields
+        if isinstance(item, str):
+            copy[key] = change(item) if holds_words else item
+        elif isinstance(item, int):
+            continue
+        elif key == "items" and has_form(
             with_texts_in(item, fields, str, False), list[tuple[str, str]]
         ):
             copy[key] = [[change(text), status] for text, status in item]
         elif key == "report" and isinstance(item, dict):  # a revision's job is a word of ours
             copy[key] = with_texts_in(item, fields - {"job"}, change, is_text)
-        elif is_text or key in fields or isinstance(item, (dict, list, tuple)):
-            copy[key] = with_texts_in(item, fields, change, is_text or key in fields)
+        else:
+            copy[key] = with_texts_in(item, fields, change, holds_words)
     return copy
 
 
@@ -3242,11 +3188,10 @@ def append_entries(store: Store, path: str, entries: Iterable[Mapping[str, Any]]
     lines = []
     for entry in entries:
         whole = {"kind": entry["kind"], "v": FORMAT, **entry}
-        whole.setdefault("id", new_id())
+        whole["id"] = whole.get("id") or new_id()
         whole.setdefault("at", now_ms())
-        lines.append(
-            json_line(erasures.removed_from_entry(with_texts(whole, TEXT_FIELDS, redacted)))
-        )
+        clean = erasures.removed_from_entry(with_texts(whole, TEXT_FIELDS, redacted))
+        lines.append(json_line(clean))
     append_lines(path, b"".join(lines))
 
 
@@ -3326,6 +3271,17 @@ class Registry:
     def parsed(self, lines: Iterable[bytes]) -> list[Json]:
         return sorted(entries_in(lines, REGISTRY), key=lambda entry: entry["at"])
 
+    @staticmethod
+    def since_parting(records: list[Json]) -> list[Json]:
+        """A repository's records from when it last became a project of its own."""
+        starts = [number for number, record in enumerate(records) if record.get("apart")]
+        return records[max(starts, default=0) :]
+
+    @staticmethod
+    def ids_by_place(records: list[Json]) -> set[str]:
+        """Those that a repository has while it has no remote. Its folder's clones have them too."""
+        return {project_id(composed(record["place"])) for record in records}
+
     def records_with(self, *values: str) -> list[Json]:
         wanted = [utf8(json_text(value)) for value in values if value]
         lines = (line for value in wanted for line in self.lines if value in line)
@@ -3371,10 +3327,10 @@ class Registry:
         """Whether a repository has left a remote that another checkout still uses."""
         own = {record["id"] for record in records}
         is_news = bool(records) and records[-1]["project"] not in present
-        left = {record["project"] for record in since_parting(records)} - {*present}
+        left = {record["project"] for record in self.since_parting(records)} - {*present}
         return any(
             self.still_uses(others[-1], project, elsewhere_too=is_news)
-            for project in left - ids_by_place(records)
+            for project in left - self.ids_by_place(records)
             for others in self.checkouts_of(project)
             if others[-1]["id"] not in own
         )
@@ -3383,7 +3339,7 @@ class Registry:
         """Whether one checkout has left a remote that another still uses. No rename holds then."""
         checkouts = self.checkouts_of(project)
         leavers = (own for own in checkouts if own[-1]["project"] != project)
-        return any(project not in ids_by_place(own) for own in leavers) and any(
+        return any(project not in self.ids_by_place(own) for own in leavers) and any(
             self.still_uses(own[-1], project, elsewhere_too=False) for own in checkouts
         )
 
@@ -3480,7 +3436,8 @@ class Ledger:
         if self.undone != undone:  # a fold can't be reversed, so it is made again without those
             self.restore({"undone": self.undone, "members": self.members})
             self.read_logs()
-        self.settle()
+        for card in self.cards.values():
+            self.count_as_delivered({} if card.get("scripted") else card.get("took", {}))
 
     def restore(self, saved: Json) -> None:
         self.cards: dict[str, Card] = saved.get("cards", {})
@@ -3490,9 +3447,8 @@ class Ledger:
         self.offsets: dict[str, int] = saved.get("offsets", {})
         self.undone: list[str] = saved.get("undone", [])  # the ids of entries
         # Its own id and those it had before, each with the time until which that id was its.
-        self.members: dict[str, float] = saved.get("members") or dict.fromkeys(
-            (self.project, *self.merged), FOREVER
-        )
+        own = dict.fromkeys((self.project, *self.merged), FOREVER)
+        self.members: dict[str, float] = saved.get("members") or own
         self.moved_to: str = saved.get("moved_to", "")
         # For each id that was given up, whether it has turned out to be in use after all.
         self.parted: dict[str, bool] = saved.get("parted", {})
@@ -3558,10 +3514,6 @@ class Ledger:
             choice = [max(entry["at"], entry["after"] + 1), entry["place"]]
             self.chosen[card["session"]] = max(choice, self.chosen.get(card["session"], choice))
 
-    def settle(self) -> None:
-        for card in self.cards.values():
-            self.count_as_delivered({} if card.get("scripted") else card.get("took", {}))
-
     def count_as_delivered(self, sessions: dict[str, int]) -> None:
         for session, until in sessions.items():
             self.delivered[session] = max(until, self.delivered.get(session, 0))
@@ -3599,10 +3551,8 @@ class Ledger:
         self.closed = {key: closing for key, closing in self.closed.items() if key in kept}
 
     def state(self) -> Json:
-        fields = (
-            "cards delivered chosen closed offsets undone members moved_to merged parted".split()
-        )
-        return {"v": FORMAT, **{field: getattr(self, field) for field in fields}}
+        fields = "cards delivered chosen closed offsets undone members moved_to merged parted"
+        return {"v": FORMAT, **{field: getattr(self, field) for field in fields.split()}}
 
     def save(self) -> None:
         """The caller holds the project's lock."""
@@ -3697,17 +3647,6 @@ INJECTED = Regex(
     rf"(?s)(?:ai-memory: [^\n]{{0,300}}+\n(?:[^\n]{{0,300}}+\n)??)?"
     rf"(?:<|&lt;)!-- ({FENCE_NAME}|{RULES_NAME}):start.*?(?:\1:end --(?:>|&gt;)|\Z)\s*"
 )
-# A whole prompt that is someone else's, by how it opens. The group's name is a message's source.
-OTHERS_PROMPT = Regex(
-    r"\s*+(?:(?P<agent>(?:Another Claude|A peer) session sent a message|\[Message from "
-    r"|[^\n]{1,60} plugin sent a message:|Activity in the bound conversation"
-    r"|(?:\[[^\]\n]{1,80}\] *)?<(?:(?:cross-session|agent|slack-tag)-message|teammate[-_]message"
-    r"|channel source|(?:coordinator-)?relay|slack-ping|remote-review[\w-]*|team_plan_\w+"
-    r"|(?:codex|realtime)_delegation)[\s>=])"
-    r"|(?P<schedule>Automation: [^\n]*+\nAutomation ID:|\[Scheduled prompt #|# /loop tick"
-    r"|# Autonomous loop |<<autonomous-loop"
-    r"|<(?:heartbeat|tick|wake|cron-fire|scheduled-task)[\s>]))"
-)
 # What a client says to its model in the user's place. None of it tells the next agent anything.
 MACHINE_OPENINGS = (
     DIGEST_OPENING,
@@ -3748,36 +3687,11 @@ MACHINE_OPENINGS = (
     "Perform any necessary follow-up actions",
     "You are the forked subagent",
 )
-TERMINAL_NOTICE = Regex(r"\[Terminal [^\]\n]{1,80} notification:")  # VS Code's
-RESUMED = "Continue from where you left off."  # Claude Code's, where its transcript says so
 # The user pressed a key, and the client sent the agent's own plan in their name.
 APPROVED_PLAN = Regex(
     r"Implement the following plan:\n|PLEASE IMPLEMENT THIS PLAN:"
     r"|A previous agent produced the plan"
     r"|[^\n]*+\n\nImplement the plan as specified, it is attached"
-)
-# What a client puts before or after the words that were typed.
-BEFORE_REQUEST = Regex(
-    r"(?s)\A(?:.*\n)?## My request for Codex:\n|\A\[\[PLAN\]\] *"
-    r"|\A\s*+(?:# (?:Files mentioned|Context from my IDE|In app browser).*\n)?## My request:\n"
-    r"|\AUser (?:steering update|hints):\n<user_input>\n"
-)
-AFTER_REQUEST = Regex(
-    r"(?s)\n--- Content from referenced files ---.*|\n</user_input>\n?(?:Internal instruction.*)?\Z"
-)
-SLASH_COMMAND = Regex(r"(?s)<command-(name|args)>(.*?)(?:</command-|\Z)")
-CLIENT_COMMANDS = frozenset(
-    "/clear /compact /compress /context /cost /exit /quit /help /hooks /login /logout /mcp /model"
-    " /new /resume /status /stats /usage /config /permissions /memory /doctor /effort /plugin"
-    " /rename /export /theme /ide /agents /fast /rate-limit-options /copy /rewind /branch /fork"
-    " /undo /redo /diff /tasks /skills /upgrade /extra-usage /remote-control".split()
-)
-COMMANDS_WITH_ARGUMENT = (
-    "/model /resume /rename /export /theme /effort /mcp /plugin /fast /compact".split()
-)
-TASK_RESULT = Regex(
-    r'(?s)\s*<task-notification>(?>.*?<summary>)(?:Agent "([^\n]*)")?'
-    r".*?<result>(.*?)(?:</result>|\Z)"
 )
 # Each agent's own lines around a subagent's result.
 AROUND_REPORT = Regex(
@@ -3800,7 +3714,6 @@ USAGE_LIMIT = Regex(
 
 
 IMAGE = "[image]"
-IMAGES_ALONE = Regex(r"(?i)(?:\s*\[image(?: #?\d+|: [^\]\n]+)\])+\s*\Z")
 
 
 def words_or_image(content: object) -> str:
@@ -3810,43 +3723,18 @@ def words_or_image(content: object) -> str:
     return IMAGE if not text.strip() and any("image" in kind for kind in kinds) else text
 
 
-def is_in_code(text: str, position: int) -> bool:
-    """Whether a code block opens on the line above, and so holds what the user is showing."""
-    above = text[max(0, position - 20) : position].rstrip().rpartition("\n")[2]
-    return above.startswith("```") and text.count("```", 0, position) % 2 == 1
-
-
 def unwrapped(text: str) -> str:
     """A text without what a client or a hook put into it."""
-    if "<" in text:
-        text = MACHINE_TAGS.sub(lambda tag: tag[0] if is_in_code(text, tag.start()) else "", text)
+
+    def if_shown(tag: Match[str]) -> str:
+        """A code block that opens on the line above holds what the user is showing."""
+        above = text[max(0, tag.start() - 20) : tag.start()].rstrip().rpartition("\n")[2]
+        is_in_code = above.startswith("```") and text.count("```", 0, tag.start()) % 2 == 1
+        return tag[0] if is_in_code else ""
+
+    text = MACHINE_TAGS.sub(if_shown, text) if "<" in text else text
     text = INJECTED.sub("", text) if "!-- ai-memory:" in text else text
     return without_blocks(text)
-
-
-def human_text(text: str) -> str:
-    """What the user sent, or "" if a client sent all of it."""
-    MACHINE_LINES = ("Tool loaded.",)
-
-    def is_client_command(words: list[str]) -> bool:
-        """As "/model opus" is, and "/login is broken" is not."""
-        if len(words) == 2:
-            return words[0] in COMMANDS_WITH_ARGUMENT and words[1].isascii()
-        return len(words) == 1 and words[0] in CLIENT_COMMANDS
-
-    if "<command-name>" in text[:200]:
-        parts = dict(SLASH_COMMAND.findall(text[:SPEECH_BYTES]))
-        name = parts.get("name", "").strip()
-        return "" if name in CLIENT_COMMANDS else f"{name} {parts.get('args', '')}".strip()
-    text = unwrapped(text)
-    if text.startswith(("[I", "[i")) and IMAGES_ALONE.match(text):
-        return IMAGE
-    if "\n" in text or text.startswith("[["):
-        text = AFTER_REQUEST.sub("", BEFORE_REQUEST.sub("", text))
-    opening = text.lstrip()[:100]
-    is_machines = opening.startswith(MACHINE_OPENINGS) or opening.rstrip() in MACHINE_LINES
-    is_machines = is_machines or (opening.startswith("[T") and TERMINAL_NOTICE.match(opening))
-    return "" if is_machines or is_client_command(opening.split()) else text
 
 
 def whole_speech(text: str) -> str:
@@ -3867,40 +3755,11 @@ def whole_speech(text: str) -> str:
     return f"{opening}\n[… {left_out:,} {TOO_LONG}\n{ending}".rstrip()
 
 
-def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
+class Arrival:
     """What arrived as a prompt: the user's request, or a result or a message from elsewhere."""
+
     QUESTION_REPLY = "<send_user_message_question_reply>"
-
-    def replies_to_questions(listed: str) -> list[Event]:
-        """Codex sends them as a prompt, in which the questions are the agent's."""
-        given = as_dict(parse_object('{"replies":' + listed.rpartition("</")[0] + "}")).get(
-            "replies"
-        )
-        replies = as_dicts(given if isinstance(given, list) else [given])
-        return answer_events(
-            {"answers": {first_text(r, "question"): r.get("answer") for r in replies}}
-        )
-
-    if text.startswith(LAUNCH_PROMPT):
-        task = text.removeprefix(LAUNCH_PROMPT)[:8]
-        return [{"kind": "prompt", "text": "Continue.", "continues": safe_name(task, 8)}]
-    if "<task-notification>" in text[:100] and (found := TASK_RESULT.match(text)):
-        return report_events(found[2], found[1] or "")
-    if found := OTHERS_PROMPT.match(text):
-        return message_events(text, found.lastgroup)
-    if text.startswith(QUESTION_REPLY):
-        return replies_to_questions(text.removeprefix(QUESTION_REPLY).strip())
-    if "<" in text and PRIVATE_TAG.search(text):  # only the user's own tags teach values
-        without_private(MACHINE_TAGS.sub("", ESCAPES.sub("", text)), learn_private)
-    return request_events(whole_speech(human_text(text)), fields or {})
-
-
-def planning(permission_mode: object) -> Event:
-    """The field of a prompt that its agent may only make a plan for."""
-    return {"mode": "plan"} if permission_mode == "plan" else {}
-
-
-def request_events(text: str, fields: Event) -> list[Event]:
+    PLAN_FEEDBACK = "User feedback on this plan:"
     # Built-in commands that reach us only as their templates.
     TEMPLATES = {
         "Generate a file named AGENTS.md that serves as": "/init",
@@ -3909,15 +3768,112 @@ def request_events(text: str, fields: Event) -> list[Event]:
         "Review the code changes against the base branch '": "/review",
         "Review the code changes introduced by commit ": "/review",
     }
-    PLAN_FEEDBACK = "User feedback on this plan:"
-    for opening, command in TEMPLATES.items():
-        if text.startswith(opening):
-            return prompt_events(command, fields) + message_events(text, "template")
-    event: Event = {"kind": "prompt", "text": text}
-    event |= fields
-    if APPROVED_PLAN.match(text):
-        event |= {"form": "plan", "typed": text.partition(PLAN_FEEDBACK)[2].strip()}
-    return [event] if text.strip() else []
+    # A whole prompt that is someone else's, by how it opens. The group names a message's source.
+    OTHERS_PROMPT = Regex(
+        r"\s*+(?:(?P<agent>(?:Another Claude|A peer) session sent a message|\[Message from "
+        r"|[^\n]{1,60} plugin sent a message:|Activity in the bound conversation"
+        r"|(?:\[[^\]\n]{1,80}\] *)?<(?:(?:cross-session|agent|slack-tag)-message"
+        r"|teammate[-_]message|channel source|(?:coordinator-)?relay|slack-ping|remote-review[\w-]*"
+        r"|team_plan_\w+|(?:codex|realtime)_delegation)[\s>=])"
+        r"|(?P<schedule>Automation: [^\n]*+\nAutomation ID:|\[Scheduled prompt #|# /loop tick"
+        r"|# Autonomous loop |<<autonomous-loop"
+        r"|<(?:heartbeat|tick|wake|cron-fire|scheduled-task)[\s>]))"
+    )
+    TASK_RESULT = Regex(
+        r'(?s)\s*<task-notification>(?>.*?<summary>)(?:Agent "([^\n]*)")?'
+        r".*?<result>(.*?)(?:</result>|\Z)"
+    )
+    TERMINAL_NOTICE = Regex(r"\[Terminal [^\]\n]{1,80} notification:")  # VS Code's
+    IMAGES_ALONE = Regex(r"(?i)(?:\s*\[image(?: #?\d+|: [^\]\n]+)\])+\s*\Z")
+    # What a client puts before or after the words that were typed.
+    BEFORE_REQUEST = Regex(
+        r"(?s)\A(?:.*\n)?## My request for Codex:\n|\A\[\[PLAN\]\] *"
+        r"|\A\s*+(?:# (?:Files mentioned|Context from my IDE|In app browser).*\n)?## My request:\n"
+        r"|\AUser (?:steering update|hints):\n<user_input>\n"
+    )
+    AFTER_REQUEST = Regex(
+        r"(?s)\n--- Content from referenced files ---.*"
+        r"|\n</user_input>\n?(?:Internal instruction.*)?\Z"
+    )
+    SLASH_COMMAND = Regex(r"(?s)<command-(name|args)>(.*?)(?:</command-|\Z)")
+    CLIENT_COMMANDS = frozenset(
+        "/clear /compact /compress /context /cost /exit /quit /help /hooks /login /logout /mcp"
+        " /new /resume /status /stats /usage /config /permissions /memory /doctor /effort /plugin"
+        " /rename /export /theme /ide /agents /fast /rate-limit-options /copy /rewind /branch /fork"
+        " /model /undo /redo /diff /tasks /skills /upgrade /extra-usage /remote-control".split()
+    )
+    COMMANDS_WITH_ARGUMENT = (
+        "/model /resume /rename /export /theme /effort /mcp /plugin /fast /compact".split()
+    )
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def events(self, fields: Event) -> list[Event]:
+        text = self.text
+        if text.startswith(LAUNCH_PROMPT):
+            task = text.removeprefix(LAUNCH_PROMPT)[:8]
+            return [{"kind": "prompt", "text": "Continue.", "continues": safe_name(task, 8)}]
+        if "<task-notification>" in text[:100] and (found := self.TASK_RESULT.match(text)):
+            return report_events(found[2], found[1] or "")
+        if found := self.OTHERS_PROMPT.match(text):
+            return message_events(text, found.lastgroup)
+        if text.startswith(self.QUESTION_REPLY):
+            return self.replies_to_questions()
+        if "<" in text and PRIVATE_TAG.search(text):  # only the user's own tags teach values
+            without_private(MACHINE_TAGS.sub("", ESCAPES.sub("", text)), KNOWN.learn_private)
+        return self.request(fields)
+
+    def replies_to_questions(self) -> list[Event]:
+        """Codex sends them as a prompt, in which the questions are the agent's."""
+        listed = self.text.removeprefix(self.QUESTION_REPLY).strip().rpartition("</")[0]
+        given = as_dict(parse_object('{"replies":' + listed + "}")).get("replies")
+        replies = as_dicts(given if isinstance(given, list) else [given])
+        answers = {first_text(reply, "question"): reply.get("answer") for reply in replies}
+        return answer_events({"answers": answers})
+
+    def request(self, fields: Event) -> list[Event]:
+        text = whole_speech(self.human_text())
+        for opening, command in self.TEMPLATES.items():
+            if text.startswith(opening):
+                return prompt_events(command, fields) + message_events(text, "template")
+        event: Event = {"kind": "prompt", "text": text}
+        event |= fields
+        if APPROVED_PLAN.match(text):
+            event |= {"form": "plan", "typed": text.partition(self.PLAN_FEEDBACK)[2].strip()}
+        return [event] if text.strip() else []
+
+    def human_text(self) -> str:
+        """What the user sent, or "" if a client sent all of it."""
+        if "<command-name>" in self.text[:200]:
+            parts = dict(self.SLASH_COMMAND.findall(self.text[:SPEECH_BYTES]))
+            name = parts.get("name", "").strip()
+            return "" if name in self.CLIENT_COMMANDS else f"{name} {parts.get('args', '')}".strip()
+        text = unwrapped(self.text)
+        if text.startswith(("[I", "[i")) and self.IMAGES_ALONE.match(text):
+            return IMAGE
+        if "\n" in text or text.startswith("[["):
+            text = self.AFTER_REQUEST.sub("", self.BEFORE_REQUEST.sub("", text))
+        return "" if self.is_clients(text.lstrip()[:100]) else text
+
+    def is_clients(self, opening: str) -> bool:
+        """Its words, or a command to it, as "/model opus" is and "/login is broken" is not."""
+        if opening.startswith(MACHINE_OPENINGS) or opening.rstrip() == "Tool loaded.":
+            return True
+        if opening.startswith("[T") and self.TERMINAL_NOTICE.match(opening):
+            return True
+        if len(words := opening.split()) == 2:
+            return words[0] in self.COMMANDS_WITH_ARGUMENT and words[1].isascii()
+        return len(words) == 1 and words[0] in self.CLIENT_COMMANDS
+
+
+def prompt_events(text: str, fields: Event | None = None) -> list[Event]:
+    return Arrival(text).events(fields or {})
+
+
+def planning(permission_mode: object) -> Event:
+    """The field of a prompt that its agent may only make a plan for."""
+    return {"mode": "plan"} if permission_mode == "plan" else {}
 
 
 def message_events(text: str, source: str) -> list[Event]:
@@ -3997,24 +3953,6 @@ def answer_events(details: Json, output: str = "") -> list[Event]:
     ]
 
 
-def answers_to(call: Event, output: str) -> list[Event]:
-    """The same from other agents, which file an answer by id, number, header or question."""
-
-    def words_of(answer: object) -> str:
-        fields = as_dict(answer)
-        return text_of([answer, *map(fields.get, ("answers", "selected", "freeText"))])
-
-    if not (asked := call.get("asked", {})):
-        return []
-    if output.startswith("User responded: "):  # Copilot CLI
-        given = {"0": output.partition(": ")[2]}
-    else:
-        given = as_dict(as_dict(parse_object(output)).get("answers"))
-        given = given or dict(ANSWER_PAIR.findall(output) or HEADED_ANSWER.findall(output))
-    answers = {asked.get(digest(key, 4)): words_of(answer) for key, answer in given.items()}
-    return answer_events({"answers": {q: words for q, words in answers.items() if q and words}})
-
-
 # --- Tool calls: one vocabulary, whichever agent made them ----------------------------------------
 
 COMMAND_BYTES = 1000
@@ -4036,20 +3974,8 @@ TOOL_KINDS = {
     }.items()
     for name in names.split()
 }
-# The tools that start a subagent, each with the type that it starts unless told otherwise.
-SUBAGENT_TOOLS = dict.fromkeys(("Agent", "Task", "agent", "task"), "general-purpose")
-SUBAGENT_TOOLS |= dict.fromkeys(
-    ("spawn_agent", "collaborationspawn_agent", "invoke_agent"), "default"
-)
-QUESTION_TOOLS = (
-    *("request_user_input", "ask_user", "AskUserQuestion"),
-    *("question", "ask_user_question", "vscode_askQuestions"),
-)
-HEADED_ANSWER = Regex(r"(?m)^\*\*([^\n]+?)\*\*: (.+)")  # Qwen Code's
-LAUNCH_NOTICES = ("Async agent launched", "Spawned successfully", "{")  # the result comes later
 PLAN_TOOLS = ("ExitPlanMode", "exit_plan_mode")
 
-HEREDOC = Regex(r"""(?sm)<<-?\s?\\?["']?(\w{1,40}+)["']?([^\n]*+)\n(.*?)(?:^[ \t]*\1\b|\Z)""")
 VIEWER = Regex(
     r"(?!sed\b.* -(?:[Enr]*i|-in-place)|find\b.* -(?:delete|exec sed -i))"
     r"(?:cat|sed|awk|head|tail|less|nl|bat|rg|grep|egrep|ag|find|fd|ls|tree|wc|jq|diff|cmp|test|\["
@@ -4111,16 +4037,6 @@ def may_change_files(command: str) -> bool:
     return ">" in command or not only_looks(command)
 
 
-def without_heredocs(command: str) -> str:
-    """A here-document is a file's contents, except that a commit's first line is its subject."""
-
-    def shortened(found: Match[str]) -> str:
-        is_message = " commit " in command[max(0, found.start() - 80) : found.start()]
-        return f"<<{found[2]} " + (found[3].strip().partition("\n")[0] if is_message else "…")
-
-    return HEREDOC.sub(shortened, command) if "<<" in command else command
-
-
 def plan_steps(arguments: Json) -> list[tuple[str, str]]:
     return [
         (recorded(first_text(item, "content", "step", "description"), 300), status_of(item))
@@ -4161,6 +4077,19 @@ class ToolCalls:
     )
     FIRST_HUNK = Regex(r"(?m)^@@ -[\d,]++ \+(\d{1,9})[\d,]*+ @@.*\n((?: .*\n)*+)")
     TRACEBACK_FRAMES = Regex(r"(?<=Traceback \(most recent call last\):\n)(?:[ \t][^\n]*+\n)++")
+    # The tools that start a subagent, each with the type that it starts unless told otherwise.
+    SUBAGENT_TOOLS = {
+        **dict.fromkeys(("Agent", "Task", "agent", "task"), "general-purpose"),
+        **dict.fromkeys(("spawn_agent", "collaborationspawn_agent", "invoke_agent"), "default"),
+    }
+    QUESTION_TOOLS = (
+        *("request_user_input", "ask_user", "AskUserQuestion"),
+        *("question", "ask_user_question", "vscode_askQuestions"),
+    )
+    # After these, a subagent's result comes later.
+    LAUNCH_NOTICES = ("Async agent launched", "Spawned successfully", "{")
+    HEADED_ANSWER = Regex(r"(?m)^\*\*([^\n]+?)\*\*: (.+)")  # Qwen Code's
+    HEREDOC = Regex(r"""(?sm)<<-?\s?\\?["']?(\w{1,40}+)["']?([^\n]*+)\n(.*?)(?:^[ \t]*\1\b|\Z)""")
 
     def __init__(self, project: Project, cwd: str = "") -> None:
         self.project = project
@@ -4171,11 +4100,8 @@ class ToolCalls:
         if event["kind"] != "prompt" or relative_to(self.cwd, self.project.root) is not None:
             return event
         here = Project(self.project.store, self.cwd)
-        return (
-            {**event, "said_in": here.id}
-            if here.repository and here.id != self.project.id
-            else event
-        )
+        is_another = here.repository and here.id != self.project.id
+        return {**event, "said_in": here.id} if is_another else event
 
     def enter(self, folder: str) -> list[Event]:
         """If that is another worktree, paths count from there now, and an event says so."""
@@ -4216,12 +4142,10 @@ class ToolCalls:
 
     def tells_of_ignored(self, line: str) -> bool:
         """In prose, only a word with a slash or a dot in it is taken for a path."""
-        project = self.project
-        if any(
-            project.ignores(path.rstrip("."), self.cwd) for path in self.PATH_IN_PROSE.findall(line)
-        ):
-            return True
-        return bool(project.withheld) and not project.withheld.isdisjoint(figures_in(line))
+        for path in self.PATH_IN_PROSE.findall(line):
+            if self.project.ignores(path.rstrip("."), self.cwd):
+                return True
+        return self.project.quotes_ignored(line)
 
     def call(self, name: str, arguments: object) -> Event | None:
         """A call whose outcome isn't known yet. It is already safe to store."""
@@ -4235,7 +4159,9 @@ class ToolCalls:
             return self.edit(dict(patches), fields)
         if kind == "edit":
             change = first_text(fields, "new_string", "newString")
-            return self.edit(dict.fromkeys(paths + self.replaced_files(fields), change), fields)
+            several = as_dicts(fields.get("replacements"))  # VS Code's
+            paths += filter(None, (first_text(each, *self.PATH_FIELDS) for each in several))
+            return self.edit(dict.fromkeys(paths, change), fields)
         if any(self.project.ignores(path, self.cwd) for path in paths):
             return None
         if kind == "command":
@@ -4249,18 +4175,13 @@ class ToolCalls:
             subject = recorded(first_text(fields, "subject"), 300)
             task = scrub(str(fields.get("taskId", "")), 40)
             return {"kind": "task", "task": task, "text": subject, "status": status_of(fields)}
-        if name in QUESTION_TOOLS:
-            return {
-                "kind": "tool",
-                "text": name,
-                "paths": [],
-                "asked": self.questions_in(fields),
-                "options": self.options_in(fields),
-            }
-        if name in SUBAGENT_TOOLS:
+        if name in self.QUESTION_TOOLS:
+            asked, options = self.questions_in(fields), self.options_in(fields)
+            return {"kind": "tool", "text": name, "paths": [], "asked": asked, "options": options}
+        if name in self.SUBAGENT_TOOLS:
             role = first_text(fields, "subagent_type", "agent_type", "agent_name")
             job = recorded(first_text(fields, "description", "task_name", "prompt", "message"), 200)
-            started = scrub(role or SUBAGENT_TOOLS[name], 100), job
+            started = scrub(role or self.SUBAGENT_TOOLS[name], 100), job
             return {"kind": "tool", "text": name, "paths": [], "started": started}
         if isinstance(included := fields.get("include"), list):  # Gemini's read_many_files
             paths = [path for path in included[:50] if isinstance(path, str)]
@@ -4316,7 +4237,7 @@ class ToolCalls:
     def command(self, command: str, fields: Json) -> Event | None:
         if "<<" in command:  # as in `cat > .env <<EOF`
             learn_from_unstored(command)
-        text = recorded(without_heredocs(without_blocks(command)), COMMAND_BYTES)
+        text = recorded(self.without_heredocs(without_blocks(command)), COMMAND_BYTES)
         if self.project.mentions_ignored(command[: 4 * COMMAND_BYTES], self.cwd):
             return None
         if self.project.ignores(first_text(fields, "workdir", "cwd", "dir_path") or ".", self.cwd):
@@ -4333,6 +4254,15 @@ class ToolCalls:
         if folder is None or self.SCRATCH_REPOSITORY.search(text):
             event["elsewhere"] = True
         return event
+
+    def without_heredocs(self, command: str) -> str:
+        """A here-document is a file's contents, but a commit's first line is its subject."""
+
+        def shortened(found: Match[str]) -> str:
+            is_message = " commit " in command[max(0, found.start() - 80) : found.start()]
+            return f"<<{found[2]} " + (found[3].strip().partition("\n")[0] if is_message else "…")
+
+        return self.HEREDOC.sub(shortened, command) if "<<" in command else command
 
     def folder_run_in(self, command: str, fields: Json) -> str:
         """Claude Code names the folder after the `cd`."""
@@ -4363,11 +4293,27 @@ class ToolCalls:
         if call["text"] == "AskUserQuestion" and (told := answer_events(as_dict(details), output)):
             return events + told
         is_launched = first_text(as_dict(details), "status").endswith("_launched")
-        if "started" in call and not (is_launched or output.startswith(LAUNCH_NOTICES)):
-            return events + report_events(
-                output or text_of(as_dict(details).get("content")), call["started"][1]
-            )
-        return events + answers_to(call, output)
+        if "started" in call and not (is_launched or output.startswith(self.LAUNCH_NOTICES)):
+            found = output or text_of(as_dict(details).get("content"))
+            return events + report_events(found, call["started"][1])
+        return events + self.answers_to(call, output)
+
+    def answers_to(self, call: Event, output: str) -> list[Event]:
+        """Agents other than Claude Code file an answer by id, number, header or question."""
+
+        def words_of(answer: object) -> str:
+            fields = as_dict(answer)
+            return text_of([answer, *map(fields.get, ("answers", "selected", "freeText"))])
+
+        if not (asked := call.get("asked", {})):
+            return []
+        if output.startswith("User responded: "):  # Copilot CLI
+            given = {"0": output.partition(": ")[2]}
+        else:
+            given = as_dict(as_dict(parse_object(output)).get("answers"))
+            given = given or dict(ANSWER_PAIR.findall(output) or self.HEADED_ANSWER.findall(output))
+        answers = {asked.get(digest(key, 4)): words_of(answer) for key, answer in given.items()}
+        return answer_events({"answers": {q: words for q, words in answers.items() if q and words}})
 
     def finish(self, call: Event, ok: bool | None, output: str, details: object = None) -> Event:
         """The call with its outcome. `ok` is None where the agent doesn't tell."""
@@ -4391,24 +4337,21 @@ class ToolCalls:
         return {**event, "output": "\n".join(kept)} if kept else event
 
     @staticmethod
-    def command_text(command: object) -> str:
-        """A command as one string, from a string or from arguments such as `bash -lc "…"`."""
+    def command_in(fields: Json) -> str:
+        """As one string, from a string or from arguments such as `bash -lc "…"`."""
+        command = fields.get("command") or fields.get("cmd") or fields.get("input")
         if not isinstance(command, list):
             return text_of(command)
         words = [str(word) for word in command]
-        return (
-            words[-1]
-            if words[-2:-1] and words[-2] in ("-c", "-lc", "-Command")
-            else " ".join(words)
-        )
-
-    def command_in(self, fields: Json) -> str:
-        return self.command_text(fields.get("command") or fields.get("cmd") or fields.get("input"))
+        is_for_shell = len(words) > 1 and words[-2] in ("-c", "-lc", "-Command")
+        return words[-1] if is_for_shell else " ".join(words)
 
     def telling_lines(self, output: str, failed: bool) -> list[str]:
         """The few lines of a command's output that say how it went."""
         lines = self.output_lines(output)
-        bad = self.failure_lines(lines)
+        suspects = filter(self.FAILURE_HINT.search, lines)
+        unticked = (line for line in suspects if not line.lstrip().startswith(("✓", "✔")))
+        bad = [line for line in dict.fromkeys(unticked) if FAILURE_LINE.search(line[:400])]
         results = [line for line in lines[:3] + lines[3:][-25:] if RESULT_LINE.search(line[:400])]
         chosen = bad[:3] + bad[3:][-2:] + results[:1] + results[1:][-2:]
         if TRACEBACK in bad:  # the last one's exception, which need not be called an error
@@ -4418,11 +4361,6 @@ class ToolCalls:
             chosen += lines[-1 if bad else -2 :]
         telling = without_doubtful("\n".join(line[:1000] for line in dict.fromkeys(chosen)))
         return [one_line(line, 200) for line in telling.splitlines()]
-
-    def failure_lines(self, lines: list[str]) -> list[str]:
-        suspects = filter(self.FAILURE_HINT.search, lines)
-        unticked = (line for line in suspects if not line.lstrip().startswith(("✓", "✔")))
-        return list(dict.fromkeys(line for line in unticked if FAILURE_LINE.search(line[:400])))
 
     def output_lines(self, output: str) -> list[str]:
         output = without_blocks(output)
@@ -4454,13 +4392,6 @@ class ToolCalls:
         described = (f"{first_text(o, 'label')}: {first_text(o, 'description')}" for o in options)
         return recorded("; ".join(described), 2000)
 
-    def replaced_files(self, arguments: Json) -> list[str]:
-        """VS Code edits several files in one call."""
-        paths = (
-            first_text(item, *self.PATH_FIELDS) for item in as_dicts(arguments.get("replacements"))
-        )
-        return [*filter(None, paths)]
-
 
 def unfinished(call: Event, kind: str) -> Event:
     """A call that has no outcome: a "call" that was only started, or a "refusal"."""
@@ -4478,8 +4409,9 @@ def refusal_events(call: Event | None, said: str, is_users: bool = True) -> list
 
 
 def proposed_plan(name: str, arguments: object) -> list[Event]:
-    plan = first_text(as_dict(arguments), "plan") if name in PLAN_TOOLS else ""
-    return summary_events(plan, "plan")
+    if name not in PLAN_TOOLS:
+        return []
+    return summary_events(first_text(as_dict(arguments), "plan"), "plan")
 
 
 def timed(event: Event, ms: object) -> Event:
@@ -4534,7 +4466,6 @@ def in_place_of(sent: str, events: list[Event]) -> list[Event]:
 
 # --- Transcripts: each agent's own record, read into the same events ------------------------------
 
-MOST_OPEN_CALLS = 32
 # Where a reply stands in its turn, by Claude Code's `stop_reason` or Codex's `phase`.
 REPLY_PLACES: dict[str, Event] = {
     "tool_use": MID_TURN,
@@ -4584,10 +4515,6 @@ if TYPE_CHECKING:
         messages: int
 
 
-def logs_in(folder: str) -> list[str]:
-    return [os.path.join(folder, n) for n in sorted(list_folder(folder)) if n.endswith(".jsonl")]
-
-
 def line_without_images(file: BinaryIO) -> tuple[bytes, int]:
     """The next line, and how much of the file it took. A very long one loses its base64."""
     LONGEST_TOKEN = 64 * 1024  # a string this long with no space in it is an image or the like
@@ -4608,6 +4535,7 @@ class Transcript:
     """Reads one agent's transcript from where it last stopped."""
 
     MOST_REWOUND = 60  # turns
+    MOST_OPEN_CALLS = 32
 
     wanted: tuple[bytes, ...] = (b"{",)  # a line with none of these isn't worth parsing
     rewinds_into_new_file = False
@@ -4653,6 +4581,10 @@ class Transcript:
     def children(self, path: str) -> list[str]:
         """The files of its subagents."""
         return []
+
+    @staticmethod
+    def logs_in(folder: str) -> list[str]:
+        return [os.path.join(folder, n) for n in list_folder(folder) if n.endswith(".jsonl")]
 
     def with_subagents(self, events: list[Event], path: str, deadline: float) -> list[Event]:
         """With their edits and commands, each among the events of its time."""
@@ -4700,13 +4632,13 @@ class Transcript:
             offset += size
 
     def is_wanted(self, line: bytes) -> bool:
-        return any(mark in line for mark in self.wanted)
+        return any(map(line.__contains__, self.wanted))
 
     def open_call(self, call_id: str, name: str, arguments: object) -> None:
         if call := self.tools.call(name, arguments):
             self.calls[call_id] = {**call, "call": call_id}
             self.opened.append(call_id)
-        if len(self.calls) > MOST_OPEN_CALLS:
+        if len(self.calls) > self.MOST_OPEN_CALLS:
             del self.calls[next(iter(self.calls))]
 
     def close_call(
@@ -4745,6 +4677,10 @@ class Transcript:
         seen[:] = [*seen[-63:], mark]
         return True
 
+    def fork_of(self, agent: str, parent: str) -> Event:
+        session = f"{agent}-{safe_name(parent, 40)}"
+        return {"kind": "handoff", "session": session, "project": self.tools.project.id}
+
     def named(self, name: str) -> list[Event]:
         """The user has given the session a name, which the transcript may repeat."""
         events = name_events(name)
@@ -4764,24 +4700,9 @@ class Transcript:
         return [{"kind": kind, "text": text}]
 
 
-# Some versions give a reason for refusing as the bare error. These are signs that it is none.
-MACHINE_ERROR = Regex(
-    r"(?i)^\W|\w: |\n.*\n|error|exit|fail|denied|permi|approv|timed? ?out|block|hook|abort|sandbox"
-    r"|cancel|interrupt|not (?:found|exist|allowed)|no such|invalid|cannot|unable|killed|exceed"
-    r"|file has|tool|command|requires"
-)
-
-
 def is_claude_script(entrypoint: str) -> bool:
-    CLAUDE_SCRIPTS = (
-        "sdk-",
-        "mcp",
-        "bench",
-        "claude-code-github-action",
-        "claude-security",
-        "remote_baku",
-    )
-    return entrypoint.startswith(CLAUDE_SCRIPTS) or entrypoint.endswith("_trigger")
+    STARTS = ("sdk-", "mcp", "bench", "claude-code-github-action", "claude-security", "remote_baku")
+    return entrypoint.startswith(STARTS) or entrypoint.endswith("_trigger")
 
 
 class ClaudeTranscript(Transcript):
@@ -4789,6 +4710,13 @@ class ClaudeTranscript(Transcript):
     NEVER_RAN = "[Tool call "  # skipped, interrupted or not completed
     BACKGROUND_END = Regex(
         r"(?s)<task-notification>\s*<task-id>(\w+)<.{0,2000}exit code (\d+)\)?</summ"
+    )
+    RESUMED = "Continue from where you left off."  # its own, where the transcript says so
+    # Some versions give a reason for refusing as the bare error. These are signs that it is none.
+    MACHINE_ERROR = Regex(
+        r"(?i)^\W|\w: |\n.*\n|error|exit|fail|denied|permi|approv|timed? ?out|block|hook|abort"
+        r"|sandbox|cancel|interrupt|not (?:found|exist|allowed)|no such|invalid|cannot|unable"
+        r"|killed|exceed|file has|tool|command|requires"
     )
 
     wanted = (b'"user"', b'"assistant"', b"queue", b'-title"', b"pr-link", b'"subtype"')
@@ -4799,9 +4727,8 @@ class ClaudeTranscript(Transcript):
     def events_in(self, record: Json) -> list[Event]:
         kind = record.get("type")
         if "forkedFrom" in record:  # a copy of a line of that session
-            parent = f"claude-code-{safe_name(record['forkedFrom']['sessionId'], 40)}"
-            link: Event = {"kind": "handoff", "session": parent, "project": self.tools.project.id}
-            return [link] if self.is_new(parent) else []
+            link = self.fork_of("claude-code", record["forkedFrom"]["sessionId"])
+            return [link] if self.is_new(link["session"]) else []
         if record.get("isSidechain") and not self.is_child:
             return []
         if kind in ("user", "assistant"):
@@ -4818,7 +4745,7 @@ class ClaudeTranscript(Transcript):
         return self.about_session(record)
 
     def children(self, path: str) -> list[str]:
-        return logs_in(os.path.join(path.removesuffix(".jsonl"), "subagents"))
+        return self.logs_in(os.path.join(path.removesuffix(".jsonl"), "subagents"))
 
     def follow_cwd(self, cwd: str) -> list[Event]:
         if cwd == self.tools.cwd and "cwd" in self.cursor:
@@ -4843,24 +4770,26 @@ class ClaudeTranscript(Transcript):
         if attachment.get("commandMode") not in ("prompt", "task-notification"):
             return []
         text = text_of(attachment.get("prompt"))
-        if self.is_typed_in_claude(attachment):
-            return self.sent_mid_turn(prompt_events(text, MID_TURN), "attached")
         sent = prompt_events(text, MID_TURN)
+        if self.is_typed(attachment):
+            return self.sent_mid_turn(sent, "attached")
         events = self.not_typed(attachment, text)
         taken_for_typed = sent and self.other_route(sent[0], "attached")
         return [{**events[0], "id": taken_for_typed}] if taken_for_typed and events else events
 
     def assistant(self, record: Json) -> list[Event]:
-        content = record["message"]["content"]
+        message = record["message"]
+        content = message["content"]
         if record.get("isApiErrorMessage"):
             return [failure_event(text_of(content), first_text(record, "error"))]
-        if record["message"].get("model") == "<synthetic>":
+        if message.get("model") == "<synthetic>":
             return []
-        usage = as_dict(record["message"].get("usage"))
-        counts = (usage.get(f"{part}_tokens") for part in self.CLAUDE_USAGE)
-        self.count_tokens(record, record["message"].get("id") or record.get("uuid"), *counts)
-        place = REPLY_PLACES.get(first_text(record["message"], "stop_reason"), {})
-        events = reply_events(text_of(content), place)
+        if usage := as_dict(message.get("usage")):
+            counts = (usage.get(f"{part}_tokens") for part in self.CLAUDE_USAGE)
+            self.count_tokens(record, message.get("id") or record.get("uuid"), *counts)
+        events = []
+        if text := text_of(content):
+            events = reply_events(text, REPLY_PLACES.get(first_text(message, "stop_reason")))
         for block in blocks_of_type(content, "tool_use"):
             self.open_call(block["id"], block["name"], block.get("input"))
             events += proposed_plan(block["name"], block.get("input"))
@@ -4879,12 +4808,8 @@ class ClaudeTranscript(Transcript):
             return [*events, stop_event("interrupt")]
         if not text or results:  # text beside a result is the client's, unless it is a reason
             return events + (prompt_events(text, {"mid": True, "typed": ""}) if text else [])
-        return self.sent(record, text)
-
-    def sent(self, record: Json, text: str) -> list[Event]:
-        if self.is_typed_in_claude(record) or APPROVED_PLAN.match(text):
-            return self.background_result(text) + self.typed(record, text)
-        return self.background_result(text) + self.not_typed(record, text)
+        read = self.typed if self.is_typed(record) or APPROVED_PLAN.match(text) else self.not_typed
+        return self.background_result(text) + read(record, text)
 
     def typed(self, record: Json, text: str) -> list[Event]:
         """Two requests with one parent: the user went back, and the first one's turns are dead."""
@@ -4904,7 +4829,7 @@ class ClaudeTranscript(Transcript):
             return events
         if self.cursor.pop("expands", False) and record.get("isMeta"):
             return in_place_of(text, message_events(text, "template"))
-        if record.get("sourceToolUseID") or text == RESUMED:  # the first is a skill's file
+        if record.get("sourceToolUseID") or text == self.RESUMED:  # the first: a skill's file
             return []
         is_peer = as_dict(record.get("origin")).get("kind") in ("peer", "channel", "coordinator")
         return in_place_of(text, message_events(text, "agent" if is_peer else "schedule"))
@@ -4928,13 +4853,9 @@ class ClaudeTranscript(Transcript):
             self.calls[digest(task)] = {"kind": "command", "text": call["text"], "folder": folder}
         if call.get("text") in PLAN_TOOLS:  # it may have been in a file, or been edited
             events[:0] = proposed_plan(call["text"], details)
-        if (
-            call.get("text") == "TaskOutput"
-            and as_dict(details.get("task")).get("task_type") == "local_agent"
-        ):
-            events += report_events(
-                first_text(details["task"], "result"), first_text(details["task"], "description")
-            )
+        job = as_dict(details.get("task"))
+        if call.get("text") == "TaskOutput" and job.get("task_type") == "local_agent":
+            events += report_events(first_text(job, "result"), first_text(job, "description"))
         return events
 
     def error(self, call_id: str, output: str, record: Json) -> list[Event]:
@@ -4948,10 +4869,9 @@ class ClaudeTranscript(Transcript):
         # Version 1 put a command's bare stderr here.
         may_be_typed = call and call["kind"] != "tool" and "toolDenialKind" not in record
         may_be_typed = may_be_typed and not first_text(record, "version").startswith("1.")
-        if may_be_typed and len(output) < 500 and not MACHINE_ERROR.search(output):
-            return refusal_events(
-                self.calls.pop(call_id), f"the user said: {output}", is_users=False
-            )
+        if may_be_typed and len(output) < 500 and not self.MACHINE_ERROR.search(output):
+            said = f"the user said: {output}"
+            return refusal_events(self.calls.pop(call_id), said, is_users=False)
         return self.close_call(call_id, False, exit_status(output)[1])
 
     def queue(self, operation: str, text: str) -> list[Event]:
@@ -4982,14 +4902,10 @@ class ClaudeTranscript(Transcript):
         return ""
 
     @staticmethod
-    def is_typed_in_claude(record: Json) -> bool:
+    def is_typed(record: Json) -> bool:
         """Older versions mark nothing, and newer ones everything that a person didn't send."""
-        origin = as_dict(record.get("origin")).get("kind", "human")
-        return (
-            origin == "human"
-            and not record.get("isMeta")
-            and record.get("promptSource") != "system"
-        )
+        is_human = as_dict(record.get("origin")).get("kind", "human") == "human"
+        return is_human and not record.get("isMeta") and record.get("promptSource") != "system"
 
 
 class CodexTranscript(Transcript):
@@ -5035,10 +4951,8 @@ class CodexTranscript(Transcript):
             return self.call(payload)
         if kind in ("function_call_output", "custom_tool_call_output"):
             return self.output(payload["call_id"], text_of(payload["output"]))
-        notice = text_of(payload.get("content")).partition(self.SUBAGENT_NOTICE)
-        return self.reports(
-            [as_dict(parse_object(notice[2])).get("status")] if not notice[0] else []
-        )
+        before, _, notice = text_of(payload.get("content")).partition(self.SUBAGENT_NOTICE)
+        return [] if before else self.reports([as_dict(parse_object(notice)).get("status")])
 
     def note_usage(self, record: Json, payload: Json) -> None:
         if info := payload.get("info"):
@@ -5060,7 +4974,7 @@ class CodexTranscript(Transcript):
         days = (time.strftime("%Y %m %d", time.gmtime(at / 1000)).split() for at in times)
         folders = {os.path.dirname(path), *(os.path.join(root, "sessions", *day) for day in days)}
         family = [path]
-        for other in sorted(log for folder in folders for log in logs_in(folder)):
+        for other in sorted(log for folder in folders for log in self.logs_in(folder)):
             with open(other, "rb") as file:
                 found = self.SPAWNED_BY.search(file.read(4096).decode("latin-1"))
             if found and any(found[1] in member for member in family):
@@ -5070,9 +4984,8 @@ class CodexTranscript(Transcript):
     def reports(self, statuses: Iterable[object]) -> list[Event]:
         """A subagent's result comes by up to three routes, which differ in how they cut it."""
         texts = (first_text(as_dict(status), "completed") for status in statuses)
-        return [
-            e for text in texts if text and self.is_new(text[:100]) for e in report_events(text)
-        ]
+        new = (text for text in texts if text and self.is_new(text[:100]))
+        return [event for text in new for event in report_events(text)]
 
     def meta(self, payload: Json) -> list[Event]:
         if "scripted" in self.cursor:
@@ -5085,11 +4998,7 @@ class CodexTranscript(Transcript):
         parent = first_text(payload, "forked_from_id")
         self.cursor["forked"] = first_text(payload, "id")[:13] if parent else ""
         if parent:  # the history that it shares is in the other's file
-            session = f"codex-{safe_name(parent, 40)}"
-            return [
-                *events,
-                {"kind": "handoff", "session": session, "project": self.tools.project.id},
-            ]
+            return [*events, self.fork_of("codex", parent)]
         if base:  # a rewind starts a new file
             return events + self.rollback(lambda ordinal: ordinal >= base["end_ordinal_exclusive"])
         return events
@@ -5101,7 +5010,8 @@ class CodexTranscript(Transcript):
         if kind in ("CommandExecution", "exec_command_end"):
             output = first_text(item, "aggregated_output", "stderr", "stdout")
             ok = item["exit_code"] == 0 if isinstance(item.get("exit_code"), int) else None
-            return self.completed(item, self.tools.call("shell", item), ok, output)
+            opened = self.calls.get(first_text(item, "call_id", "id"))  # and redacted already
+            return self.completed(item, opened or self.tools.call("shell", item), ok, output)
         if kind in ("FileChange", "patch_apply_end"):
             ok = item.get("success", item.get("status") == "completed")
             changes = as_dict(item.get("changes")).items()
@@ -5115,10 +5025,9 @@ class CodexTranscript(Transcript):
 
     def ending(self, item: Json) -> list[Event]:
         kind = item["type"]
-        if kind == "task_complete" and (error := as_dict(item.get("error"))):
+        error = item if kind == "error" else as_dict(item.get("error"))
+        if error and kind in ("error", "task_complete"):
             return [failure_event(first_text(error, "message"), str(error.get("codex_error_info")))]
-        if kind == "error":
-            return [failure_event(first_text(item, "message"), str(item.get("codex_error_info")))]
         if kind == "thread_rolled_back":
             return [{"kind": "rollback", "turns": int(item["num_turns"])}]
         if kind in ("task_complete", "turn_aborted"):
@@ -5128,13 +5037,14 @@ class CodexTranscript(Transcript):
     def message(self, item: Json) -> list[Event]:
         text = first_text(item, "message") or words_or_image(item.get("content"))
         is_users = item["type"].lower().startswith("user")
-        phase = REPLY_PLACES.get(first_text(item, "phase"), {})
-        events = prompt_events(text) if is_users else reply_events(text, phase)
         # Some versions write a message in both the old form and the new.
         said = digest(f"{is_users} {text}"), item["type"]
         before = self.cursor.get("said", ("", ""))
         self.cursor["said"] = said
-        return [] if said[0] == before[0] and said[1] != before[1] else events
+        if said[0] == before[0] and said[1] != before[1]:
+            return []
+        phase = REPLY_PLACES.get(first_text(item, "phase"))
+        return prompt_events(text) if is_users else reply_events(text, phase)
 
     def completed(
         self, item: Json, call: Event | None, ok: bool | None, output: str
@@ -5153,9 +5063,8 @@ class CodexTranscript(Transcript):
     def call(self, payload: Json) -> list[Event]:
         name = first_text(payload, "name") or "shell"
         source = first_text(payload, "input")
-        arguments = (
-            parse_object(first_text(payload, "arguments")) or payload.get("action") or source
-        )
+        given = parse_object(first_text(payload, "arguments"))
+        arguments = given or payload.get("action") or source
         if name == "exec":  # JavaScript, whose commands and edits have items of their own
             steps = self.SCRIPTED_STEP.findall(source.rpartition("update_plan(")[2])
             plan = {"plan": [{"step": step, "status": status} for _, step, status in steps]}
@@ -5171,13 +5080,10 @@ class CodexTranscript(Transcript):
             self.open_call(payload["call_id"], name, arguments)
         return []
 
-    def call_of_process(self, process: str) -> str:
-        return next((key for key, call in self.calls.items() if call.get("process") == process), "")
-
     def output(self, call_id: str, output: str) -> list[Event]:
-        process = self.cursor.get("polls", {}).pop(call_id, None)
-        if process:
-            call_id = self.call_of_process(process)
+        if process := self.cursor.get("polls", {}).pop(call_id, None):
+            polled = (key for key, call in self.calls.items() if call.get("process") == process)
+            call_id = next(polled, "")
         if call_id not in self.calls or output.startswith("aborted"):
             return []
         call = self.calls[call_id]
@@ -5187,17 +5093,13 @@ class CodexTranscript(Transcript):
         if running := self.STILL_RUNNING.search(header):
             call["process"] = running[1]
             return []
-        self.cursor["ended"] = [*self.cursor.get("ended", [])[-MOST_OPEN_CALLS:], call_id]
+        self.cursor["ended"] = [*self.cursor.get("ended", [])[-self.MOST_OPEN_CALLS :], call_id]
         if REFUSED.match(output):
             return refusal_events(self.calls.pop(call_id), "")
-        statuses = (
-            as_dict(parse_object(output)).get("status")
-            if call.get("text") == "wait_agent"
-            else None
-        )
-        return self.close_call(call_id, *self.codex_outcome(output)) + self.reports(
-            as_dict(statuses).values()
-        )
+        events = self.close_call(call_id, *self.codex_outcome(output))
+        if call.get("text") == "wait_agent":
+            events += self.reports(as_dict(as_dict(parse_object(output)).get("status")).values())
+        return events
 
     @staticmethod
     def codex_outcome(output: str) -> tuple[bool | None, str]:
@@ -5207,6 +5109,15 @@ class CodexTranscript(Transcript):
         if output.startswith(("failed in sandbox", "apply_patch verification failed")):
             return False, output
         return exit_status(output)
+
+    @staticmethod
+    def title(thread: str) -> str:
+        """The latest in its index. A fork is entered under its parent's name, which isn't its."""
+        lines = read_file(os.path.join(CODEX.folder(), "session_index.jsonl")).splitlines()
+        own = [line for line in lines if utf8(thread) in line]
+        name = first_text(as_dict(parse_object(own[-1])), "thread_name") if own else ""
+        first = next((line for line in lines if utf8(json_text(name)) in line), b"")
+        return name if len(own) > 1 or first in own else ""
 
 
 class GeminiTranscript(Transcript):
@@ -5255,11 +5166,11 @@ class GeminiTranscript(Transcript):
     def children(self, path: str) -> list[str]:
         with open(path, "rb") as file:
             session = first_text(as_dict(parse_object(file.readline(4096))), "sessionId")
-        return logs_in(os.path.join(os.path.dirname(path), session)) if session else []
+        return self.logs_in(os.path.join(os.path.dirname(path), session)) if session else []
 
     def user(self, sent: str, typed: str) -> list[Event]:
         """Its hook sees a command's template, and only this record has what was typed."""
-        if sent == "Please continue." or not human_text(sent):
+        if sent == "Please continue." or not Arrival(sent).human_text():
             return []
         events = in_place_of(sent, prompt_events(typed or sent))
         is_expanded = typed.startswith("/") and events and "heard_as" in events[0]
@@ -5271,27 +5182,21 @@ class GeminiTranscript(Transcript):
             return []
         self.calls.pop(call["id"], None)
         event = self.tools.call(call["name"], call.get("args"))
-        if not event or not self.is_new(call["id"]):
-            return []
-        return self.outcome(call, event)
+        return self.outcome(call, event) if event and self.is_new(call["id"]) else []
 
     def outcome(self, call: Json, event: Event) -> list[Event]:
-        responses = [as_dict(part.get("functionResponse")) for part in as_dicts(call.get("result"))]
-        said = "\n".join(
-            first_text(as_dict(r.get("response")), "output", "error") for r in responses
-        )
+        parts = (as_dict(part.get("functionResponse")) for part in as_dicts(call.get("result")))
+        said = "\n".join(first_text(as_dict(p.get("response")), "output", "error") for p in parts)
         may_be_refused = call["status"] != "success" or call["name"] in PLAN_TOOLS
         if may_be_refused and REFUSED.match(said):
             return refusal_events(event, said)
         if call["status"] == "cancelled":
             return [unfinished(event, "call")]
-        ok, output = gemini_outcome(said or text_of(call.get("resultDisplay")))
-        if event["kind"] != "command":
-            ok = True
-            output = said
+        shown = call.get("resultDisplay")
+        is_command = event["kind"] == "command"
+        ok, output = gemini_outcome(said or text_of(shown)) if is_command else (True, said)
         # It has no call id, as Gemini's hooks have none.
-        ok = ok and call["status"] == "success"
-        return self.tools.results(event, ok, output, call.get("resultDisplay"))
+        return self.tools.results(event, ok and call["status"] == "success", output, shown)
 
 
 class CopilotTranscript(Transcript):
@@ -5312,6 +5217,13 @@ class CopilotTranscript(Transcript):
             return prompt_events(data["content"], MID_TURN)
         return reply_events(data["content"]) if kind == "assistant.message" else []
 
+    @staticmethod
+    def title(payload: Json) -> str:
+        folder = os.path.dirname(first_text(payload, "transcript_path"))
+        lines = read_file(os.path.join(folder, "workspace.yaml")).decode("utf-8", "replace")
+        fields = dict(line.partition(": ")[::2] for line in lines.splitlines())
+        return fields.get("name", "").strip("'\"") if fields.get("user_named") == "true" else ""
+
 
 class KimiTranscript(Transcript):
     """Only its replies and what the user undid: its hooks tell the rest."""
@@ -5330,6 +5242,14 @@ class KimiTranscript(Transcript):
         if record.get("type") == "context.undo":
             return [{"kind": "rollback", "turns": int(record["count"])}]
         return reply_events(text_of(record["event"]["part"]))
+
+    @staticmethod
+    def title(payload: Json) -> str:
+        """Its hooks' `session_title` is the first prompt, unless the user gave a name."""
+        folder = first_text(payload, "transcript_path").rpartition(f"{os.sep}agents{os.sep}")[0]
+        saved = read_file(os.path.join(folder, "state.json")) if folder else b""
+        state = as_dict(parse_object(saved))
+        return first_text(state, "title") if state.get("isCustomTitle") else ""
 
 
 class QwenTranscript(Transcript):
@@ -5350,9 +5270,8 @@ class QwenTranscript(Transcript):
             return []
         text = text_of(record["message"]["parts"])
         if subtype == "mid_turn_user_message":
-            return prompt_events(
-                first_text(as_dict(record.get("systemPayload")), "displayText"), MID_TURN
-            )
+            typed = first_text(as_dict(record.get("systemPayload")), "displayText")
+            return prompt_events(typed, MID_TURN)
         self.note_request(parent, [] if subtype else prompt_events(text))
         return []
 
@@ -5424,29 +5343,6 @@ def from_copilot(event: str, payload: Json) -> Json:
     return {"session_id": session, "tool_response": response or output, **named}
 
 
-def copilot_title(payload: Json) -> str:
-    folder = os.path.dirname(first_text(payload, "transcript_path"))
-    lines = read_file(os.path.join(folder, "workspace.yaml")).decode("utf-8", "replace")
-    fields = dict(line.partition(": ")[::2] for line in lines.splitlines())
-    return fields.get("name", "").strip("'\"") if fields.get("user_named") == "true" else ""
-
-
-def kimi_title(payload: Json) -> str:
-    """Its hooks' `session_title` is the first prompt, unless the user gave a name."""
-    folder = first_text(payload, "transcript_path").rpartition(f"{os.sep}agents{os.sep}")[0]
-    state = as_dict(parse_object(read_file(os.path.join(folder, "state.json")))) if folder else {}
-    return first_text(state, "title") if state.get("isCustomTitle") else ""
-
-
-def codex_title(thread: str) -> str:
-    """The latest in its index. A fork is entered there under its parent's name, which isn't its."""
-    lines = read_file(os.path.join(CODEX.folder(), "session_index.jsonl")).splitlines()
-    own = [line for line in lines if utf8(thread) in line]
-    name = first_text(as_dict(parse_object(own[-1])), "thread_name") if own else ""
-    first = next((line for line in lines if utf8(json_text(name)) in line), b"")
-    return name if len(own) > 1 or first in own else ""
-
-
 def from_qwen(event: str, payload: Json) -> Json:
     """A command's output stands in a report, whose "Error: (none)" would pass for a failure."""
     if typed := first_text(payload, "submitted_prompt"):  # `prompt` has its files and templates
@@ -5465,22 +5361,25 @@ def from_qwen(event: str, payload: Json) -> Json:
     return {"error": output, "tool_response": {"output": output, "exit_code": status}}
 
 
+def as_todo_write(listed: list[Json], statuses: dict[str, str]) -> Json:
+    """A to-do list of titles as Claude Code sends one. `statuses` has those that differ."""
+    todos = [
+        {"content": todo.get("title"), "status": statuses.get(status_of(todo), status_of(todo))}
+        for todo in listed
+    ]
+    return {"tool_name": "TodoWrite", "tool_input": {"todos": todos}}
+
+
 def from_kimi(event: str, payload: Json) -> Json:
     error = first_text(as_dict(payload.get("error")), "message")
-    changes: Json = {"error": error or first_text(payload, "error_message")}
+    error = error or first_text(payload, "error_message")
+    changes: Json = {"error": error}
     if event == "stop-failure":
-        changes |= {
-            "error": first_text(payload, "error_type"),
-            "last_assistant_message": changes["error"],
-        }
+        changes = {"error": first_text(payload, "error_type"), "last_assistant_message": error}
     if event == "post-tool-use":  # it has another event for failures
         changes["tool_response"] = {"output": first_text(payload, "tool_output"), "exit_code": 0}
     if payload.get("tool_name") == "TodoList" and "todos" in as_dict(payload.get("tool_input")):
-        todos = [
-            {"content": todo.get("title"), "status": status_of(todo).replace("done", "completed")}
-            for todo in as_dicts(payload["tool_input"]["todos"])
-        ]
-        changes |= {"tool_name": "TodoWrite", "tool_input": {"todos": todos}}
+        changes |= as_todo_write(as_dicts(payload["tool_input"]["todos"]), {"done": "completed"})
     if event in ("stop", "stop-failure", "interrupt", "session-end"):
         sessions = os.path.join(KIMI_CODE.folder(), "sessions")
         below = (first_text(payload, "session_id"), "agents", "main", "wire.jsonl")
@@ -5499,20 +5398,13 @@ def last_request_in(transcript: str) -> str:
 
 
 def antigravity_call(call: Json) -> Json:
-    given = {  # some versions encode each value a second time
-        key: as_dict(parse_object(f'{{"":{value}}}')).get("", value)
-        if str(value)[:1] == '"'
-        else value
-        for key, value in as_dict(call.get("args")).items()
-    }
-    return {
-        "tool_name": call.get("name"),
-        "tool_input": {
-            "command": given.get("CommandLine"),
-            "cwd": given.get("Cwd"),
-            "file_path": first_text(given, "TargetFile", "AbsolutePath", "Path"),
-        },
-    }
+    given = dict(as_dict(call.get("args")))
+    for key, value in given.items():
+        if str(value)[:1] == '"':  # some versions encode each value a second time
+            given[key] = as_dict(parse_object(f'{{"":{value}}}')).get("", value)
+    path = first_text(given, "TargetFile", "AbsolutePath", "Path")
+    arguments = {"command": given.get("CommandLine"), "cwd": given.get("Cwd"), "file_path": path}
+    return {"tool_name": call.get("name"), "tool_input": arguments}
 
 
 def antigravity_event(event: str, payload: Json) -> str:
@@ -5569,12 +5461,7 @@ def from_vscode(event: str, payload: Json) -> Json:
     if payload.get("tool_name") == "run_in_terminal" and (found := VSCODE_STATUS.search(output)):
         return {"tool_response": {"output": output[: found.start()], "exit_code": int(found[1])}}
     if listed := as_dicts(as_dict(payload.get("tool_input")).get("todoList")):
-        states = {"not-started": "pending", "in-progress": "in_progress"}
-        todos = [
-            {"content": todo.get("title"), "status": states.get(status_of(todo), status_of(todo))}
-            for todo in listed
-        ]
-        return {"tool_name": "TodoWrite", "tool_input": {"todos": todos}}
+        return as_todo_write(listed, {"not-started": "pending", "in-progress": "in_progress"})
     return {"source": "startup"} if payload.get("source") == "new" else {}
 
 
@@ -5583,8 +5470,7 @@ def from_vscode(event: str, payload: Json) -> Json:
 
 def found_by_process(agent: Agent, session_id: str) -> tuple[int, bool]:
     """The calling agent's process id, or 0, and whether it runs from a script."""
-    # With these, a person is there: behind an editor that talks through a pipe, or after the
-    # prompt.
+    # With these, a person is there: behind an editor that uses a pipe, or after the prompt.
     ATTENDED_ARGUMENTS = (
         *("acp", "--acp", "--experimental-acp", "serve", "--server", "--headless", "--stdio"),
         *("--input-format", "-i", "--interactive", "--prompt-interactive"),
@@ -5598,20 +5484,7 @@ def found_by_process(agent: Agent, session_id: str) -> tuple[int, bool]:
     if not process or not agent.runs_on_piped_input or not words.isdisjoint(ATTENDED_ARGUMENTS):
         return process, False
     is_piped = not real_path(f"/proc/{process}/fd/0").startswith(("/dev/pts/", "/dev/tty"))
-    return process, is_piped or (bool(agent.switches) and has_plain_prompt(agent, argv))
-
-
-def has_plain_prompt(agent: Agent, argv: list[str]) -> bool:
-    """Whether a word after the program is neither a flag nor the value of one."""
-    names = [os.path.basename(word).removesuffix(".js") for word in argv]
-    rest = argv[
-        1 + next(n for n, name in enumerate(names) if name in (agent.program, agent.name)) :
-    ]
-    return any(
-        word[:1] not in ("", "-")
-        and (before in ("", "--", *agent.switches) or "=" in before or before[0] != "-")
-        for before, word in zip(["", *rest], rest, strict=False)
-    )
+    return process, is_piped or (bool(agent.switches) and agent.has_plain_prompt(argv))
 
 
 def found_by_claudes_variables(agent: Agent, session_id: str) -> tuple[int, bool]:
@@ -5679,14 +5552,24 @@ class Agent:
         settings = read_file(os.path.join(self.folder(), self.hook_file)) if self.hook_file else b""
         return bool(self.OUR_HOOK.search(settings.decode("latin-1")))
 
+    def has_plain_prompt(self, argv: list[str]) -> bool:
+        """Whether a word after the program is neither a flag nor the value of one."""
+        names = [os.path.basename(word).removesuffix(".js") for word in argv]
+        program = next(n for n, name in enumerate(names) if name in (self.program, self.name))
+        rest = argv[program + 1 :]
+        return any(
+            word[:1] not in ("", "-")
+            and (before in ("", "--", *self.switches) or "=" in before or before[0] != "-")
+            for before, word in zip(["", *rest], rest, strict=False)
+        )
+
     def is_housekeeping(self, cwd: str) -> bool:
         """Codex consolidates its own memories in a session that fires hooks like any other."""
         if not self.own_work_folder or not slashed(cwd).endswith(f"/{self.own_work_folder}"):
             return False
-        is_in_usual_place = slashed(cwd).endswith(f"/{self.home}/{self.own_work_folder}")
-        return is_in_usual_place or cwd == real_path(
-            os.path.join(self.folder(), self.own_work_folder)
-        )
+        if slashed(cwd).endswith(f"/{self.home}/{self.own_work_folder}"):
+            return True
+        return cwd == real_path(os.path.join(self.folder(), self.own_work_folder))
 
 
 PRINT_FLAGS = ("-p", "--prompt")
@@ -5720,7 +5603,7 @@ CODEX = Agent(
     transcript=CodexTranscript,
     empty_prompt_is_image=True,
     names_sessions=True,
-    find_title=lambda payload: codex_title(first_text(payload, "session_id")),
+    find_title=lambda payload: CodexTranscript.title(first_text(payload, "session_id")),
     headless_arguments=("exec", "e"),
     daemon_argument="app-server",
     has_ephemeral_threads=True,
@@ -5775,7 +5658,7 @@ COPILOT_CLI = Agent(
     hook_file="settings.json",  # because VS Code runs all that is in hooks/ too
     transcript=CopilotTranscript,
     dialect=from_copilot,
-    find_title=copilot_title,
+    find_title=CopilotTranscript.title,
     headless_arguments=PRINT_FLAGS,
     borrows_hooks=lambda payload: "timestamp" in payload and "COPILOT_CLI" in os.environ,
     envelope=lambda text: {"additionalContext": text},
@@ -5793,17 +5676,7 @@ QWEN_CODE = Agent(
     dialect=from_qwen,
     notice_events=("stop",),
     hears_at_tools=True,
-    switches=(
-        "-y",
-        "--yolo",
-        "-c",
-        "--continue",
-        "-d",
-        "--debug",
-        "-s",
-        "--sandbox",
-        "--safe-mode",
-    ),
+    switches=tuple("-y --yolo -c --continue -d --debug -s --sandbox --safe-mode".split()),
     headless_arguments=PRINT_FLAGS,
 )
 KIMI_CODE = Agent(
@@ -5815,7 +5688,7 @@ KIMI_CODE = Agent(
     hook_file="config.toml",
     transcript=KimiTranscript,
     dialect=from_kimi,
-    find_title=kimi_title,
+    find_title=KimiTranscript.title,
     headless_arguments=PRINT_FLAGS,
     first_answered="user-prompt-submit",
     has_powershell=False,
@@ -5871,32 +5744,20 @@ def agent_named(name: str) -> Agent:
 
 def calling_agent(named: str, payload: Json) -> Agent | None:
     """Other agents run Claude Code's hooks too. None if hooks of their own tell us the same."""
-
-    def borrower_of(payload: Json, has_arguments: bool) -> Agent | None:
-        for other in (*AGENT_ROWS, *BORROWERS):
-            if other.borrows_hooks and other.borrows_hooks(payload):
-                return other
-        return VS_CODE if "timestamp" in payload and not has_arguments else None
-
     agent = agent_named(named) if named else CLAUDE_CODE
     if agent is VS_CODE and "COPILOT_CLI" in os.environ:  # which loads VS Code's folder too
         return None if COPILOT_CLI.has_our_hooks() else COPILOT_CLI
     is_own_session = os.environ.get(agent.session_variable, "") == payload.get("session_id")
     if agent is not CLAUDE_CODE or is_own_session:
         return agent
-    borrower = borrower_of(payload, has_arguments=bool(named))
+    others = (a for a in (*AGENT_ROWS, *BORROWERS) if a.borrows_hooks and a.borrows_hooks(payload))
+    borrower = next(others, VS_CODE if "timestamp" in payload and not named else None)
     if not borrower:
         return agent
     return None if borrower.has_our_hooks() else borrower
 
 
 # --- Turns: a session as requests, each with all that followed it ---------------------------------
-
-# What outlasts a rewind: the files and the repository stay as the dead turns left them.
-LASTING_EFFECTS = ("edit", "command", "branch", "link", "handoff", "note", "title")
-SHORTEST_TEMPLATE = 700
-STRUCK_OUT = "[struck out]"
-SHORTEST_STRIKE = 12  # a shorter one counts only as a whole text
 
 
 class Turn:
@@ -5939,11 +5800,8 @@ class Turn:
         kind = event["kind"]
         if kind == "written" and not event["text"]:  # back to the automatic account
             self.events = [other for other in self.events if other["kind"] != "written"]
-        if "subagent" not in event and "git" not in event:
-            self.note_ending(event)
-
-    def note_ending(self, event: Event) -> None:
-        kind = event["kind"]
+        if "subagent" in event or "git" in event:
+            return
         if kind == "stop":
             if event["reason"] != "done" or not self.stop:  # some agents report both
                 self.stop = event
@@ -5968,10 +5826,7 @@ class Turn:
             self.answer = ""
 
     def user_texts(self) -> list[str]:
-        return [
-            self.typed,
-            *(str(event.get("typed", event["text"])) for event in self.of("prompt")),
-        ]
+        return [self.typed, *(event.get("typed", event["text"]) for event in self.of("prompt"))]
 
     def last_words(self) -> str:
         replies = self.of("reply")
@@ -5989,6 +5844,9 @@ def struck_in(events: list[Event]) -> list[str]:
 
 
 def without_struck(events: list[Event], struck: list[str]) -> list[Event]:
+    STRUCK_OUT = "[struck out]"
+    SHORTEST_STRIKE = 12  # a shorter one counts only as a whole text
+
     def without(text: str) -> str:
         for words in struck:
             if words == text or len(words) >= SHORTEST_STRIKE:
@@ -6019,35 +5877,26 @@ def split_turns(events: list[Event]) -> list[Turn]:
 
 def drop_templates(turns: list[Turn]) -> None:
     """Lines that recur in long prompts which differ are a template around a few human words."""
+    SHORTEST_TEMPLATE = 700
     long = [turn for turn in turns if len(turn.typed) > SHORTEST_TEMPLATE]
-    repeated = shared_lines({turn.typed for turn in long})
-    if sum(map(len, repeated)) > SHORTEST_TEMPLATE // 2:
-        for turn in long:
-            turn.typed = "\n".join(
-                line for line in turn.typed.splitlines() if line not in repeated
-            ).strip()
-
-
-def shared_lines(texts: Iterable[str]) -> set[str]:
     seen: set[str] = set()
     repeated: set[str] = set()
-    for text in texts:
-        lines = set(text.splitlines())
+    for text in {turn.typed for turn in long}:
+        lines = {line for line in text.splitlines() if line.strip()}
         repeated |= seen & lines
         seen |= lines
-    return {line for line in repeated if line.strip()}
+    if sum(map(len, repeated)) > SHORTEST_TEMPLATE // 2:
+        for turn in long:
+            own = (line for line in turn.typed.splitlines() if line not in repeated)
+            turn.typed = "\n".join(own).strip()
 
 
 def rewound_range(turns: list[Turn], rollback: Event) -> range:
     """By a count of turns, or by the fingerprints of the first dead prompt and the next live."""
-
-    def last_requests(turns: list[Turn], count: int) -> range:
-        asked = [number for number, turn in enumerate(turns) if not turn.source]
-        dead = asked[max(0, len(asked) - count) :]
-        return range(dead[0] if dead else len(turns), len(turns))
-
     if "first" not in rollback:
-        return last_requests(turns, rollback["turns"])
+        asked = [number for number, turn in enumerate(turns) if not turn.source]
+        dead = asked[max(0, len(asked) - rollback["turns"]) :]
+        return range(dead[0] if dead else len(turns), len(turns))
     marks = [fingerprint({"kind": "prompt", "text": turn.prompt}) for turn in turns]
     resumed = [number for number, mark in enumerate(marks) if mark == rollback.get("next")]
     end = resumed[-1] if resumed else len(turns)
@@ -6056,15 +5905,16 @@ def rewound_range(turns: list[Turn], rollback: Event) -> range:
 
 
 def rewind(turns: list[Turn], rollback: Event) -> None:
+    # What outlasts a rewind: the files and the repository stay as the dead turns left them.
+    LASTING_EFFECTS = ("edit", "command", "branch", "link", "handoff", "note", "title")
     dead = rewound_range(turns, rollback)
     removed = turns[dead.start : dead.stop]
     del turns[dead.start : dead.stop]
     if not turns:
         turns.append(Turn())
     heir = turns[max(0, dead.start - 1)]
-    effects: list[Event] = [
-        {**e, "rewound": True} for turn in removed for e in turn.of(*LASTING_EFFECTS)
-    ]
+    lasting = (event for turn in removed for event in turn.of(*LASTING_EFFECTS))
+    effects: list[Event] = [{**event, "rewound": True} for event in lasting]
     if dead.start:
         heir.events += effects
     else:
@@ -6106,13 +5956,6 @@ def changed_files(events: list[Event]) -> list[str]:
 EVERY_TASKS_FILE = Regex(
     r"(?i)(?:\A|/)(?:readme|changelog|agents\.md|claude\.md|\.gitignore|makefile|package\.json"
     r"|pyproject\.toml|requirements|cargo\.toml|go\.(?:mod|sum)|pom\.xml)|[.-]lock\b"
-)
-
-
-# A sieve for what `requests_in` may find: only such a prompt is worth a `maintain`.
-MAY_TEACH = Regex(
-    r"never|always|\bever\b|remember|memory|now on|hence|forward|future|rule|standing"
-    r"|(?:claude|agents|gemini)\.md|覚え|今後|これから|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]"
 )
 
 
@@ -6187,9 +6030,8 @@ class TaskFold:
 
     def rank_of(self, request: str) -> int:
         size = size_of(request)
-        if size < self.SHORTEST_TITLE or (
-            size <= BARE_REQUEST and DANGLING_PRONOUN.search(request)
-        ):
+        leans_on_more = size <= BARE_REQUEST and DANGLING_PRONOUN.search(request)
+        if size < self.SHORTEST_TITLE or leans_on_more:
             return self.BARE
         return self.QUESTION if is_question(request) else self.REQUEST
 
@@ -6257,15 +6099,6 @@ def tasks_of(card: Card, turns: list[Turn]) -> list[Task]:
 # How long a hook waits for git, which is slow to start on Windows, and how long a command does.
 HURRIED_SECONDS = 0.3 if WINDOWS else 0.1
 PATIENT_SECONDS = 10
-MOST_CHANGES = 2000
-FILES_DATED = 50
-COMMIT_HASH = Regex(r"[0-9a-f]{7,64}\Z")
-UNFINISHED_OPERATIONS = {
-    "rebase-merge": "rebase",
-    "rebase-apply": "rebase",
-    "MERGE_HEAD": "merge",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-}
 
 
 def changed_at(path: str, clock: str = "st_mtime_ns") -> int:
@@ -6283,38 +6116,24 @@ def git_in(project: Project) -> list[str]:
     return [git, *options] if (git := find_program("git")) else []
 
 
-def known_to_git(project: Project, strings: list[str]) -> str:
-    """A text with those of them that name a commit, or stand in a committed file.
-
-    They go to its input, since anyone may see a program's arguments.
-    """
-    if not (git := git_in(project)):
-        return ""
-    deadline = time.monotonic() + 3 * HURRIED_SECONDS
-    known = ""
-    if hashes := [text for text in strings if COMMIT_HASH.match(text)]:
-        # With --missing, a partial clone doesn't ask its remote for them.
-        listing = [*git, *"rev-list --no-walk --ignore-missing --missing=allow-any --stdin".split()]
-        known = Child(listing, utf8("\n".join(hashes[:50]) + "\n")).output(deadline) or ""
-    rest = utf8("".join(f"{text}\n" for text in strings if text not in known))
-    if rest := rest[: rest.rfind(b"\n", 0, PIPE_BYTES) + 1]:
-        search = [*git, *"grep --no-color -I -F -o -h -f - HEAD".split()]
-        known += Child(search, rest).output(deadline) or ""
-    return known
-
-
 class WorkTree:
     """Git is started at once and asked later, so that a hook works while it runs."""
+
+    MOST_CHANGES = 2000
+    FILES_DATED = 50
+    UNFINISHED_OPERATIONS = {
+        "rebase-merge": "rebase",
+        "rebase-apply": "rebase",
+        "MERGE_HEAD": "merge",
+        "CHERRY_PICK_HEAD": "cherry-pick",
+    }
 
     @classmethod
     def of(cls, project: Project, is_hurried: bool = True) -> WorkTree | None:
         """None where there is no repository, or no git."""
-        git = git_in(project)
-        return (
-            cls(project, project.repository, git, is_hurried)
-            if git and project.repository
-            else None
-        )
+        if not project.repository or not (git := git_in(project)):
+            return None
+        return cls(project, project.repository, git, is_hurried)
 
     def __init__(self, project: Project, repository: Repository, git: list[str], is_hurried: bool):
         self.project = project
@@ -6342,7 +6161,7 @@ class WorkTree:
 
     def operation(self) -> str:
         """What git is in the middle of, if anything."""
-        for name, words in UNFINISHED_OPERATIONS.items():
+        for name, words in self.UNFINISHED_OPERATIONS.items():
             if os.path.exists(os.path.join(self.repository.folder, name)):
                 return f"A {words} is in progress"
         return "" if self.project.branch else "HEAD is on no branch"
@@ -6360,7 +6179,7 @@ class WorkTree:
     def entries(self) -> list[str] | None:
         """Two letters for its state, a space and its path, for each file that differs from HEAD."""
         printed = self.status.output(self.deadline)
-        return None if printed is None else printed.split("\0")[:-1][:MOST_CHANGES]
+        return None if printed is None else printed.split("\0")[:-1][: self.MOST_CHANGES]
 
     def absolute(self, path: str) -> str:
         return f"{slashed(self.repository.root)}/{path}"
@@ -6370,10 +6189,9 @@ class WorkTree:
         return None if entries is None else [self.absolute(entry[3:]) for entry in entries]
 
     def last_change(self) -> int:
-        paths = (self.changed_paths() or [])[:FILES_DATED]
-        return max(
-            (changed_at(path) for path in paths if os.path.lexists(native_path(path))), default=0
-        )
+        paths = (self.changed_paths() or [])[: self.FILES_DATED]
+        existing = (path for path in paths if os.path.lexists(native_path(path)))
+        return max(map(changed_at, existing), default=0)
 
     def changed_lines(self) -> dict[str, str]:
         printed = self.sizes.output(self.deadline) if self.sizes else ""
@@ -6410,7 +6228,6 @@ class WorkTree:
 # --- Sessions: recording one, from its hooks and its transcript, with nothing counted twice -------
 
 BACKLOG_HEAD_BYTES = 512 * 1024
-NEAR_LIMIT = 90  # percent of an agent's usage limit
 
 
 if TYPE_CHECKING:
@@ -6554,21 +6371,42 @@ def lines_of(path: str, offset: int = 0) -> Iterator[bytes]:
 class Listening:
     """While it lasts, what is redacted is learned, and what looks made up is doubted."""
 
+    COMMIT_HASH = Regex(r"[0-9a-f]{7,64}\Z")
+
     def __init__(self, project: Project | None, state: SessionState | None = None) -> None:
         self.project = project
         self.state: SessionState = {} if state is None else state
 
     def __enter__(self) -> None:
-        project = self.project
-        if project and "card" in self.state:
-            project.awaits_work = "files" not in self.state["card"] and "wrote" not in self.state
+        if self.project and (card := self.state.get("card")) is not None:
+            self.project.awaits_work = "files" not in card and "wrote" not in self.state
         self.outer = RECORDING.values, RECORDING.public, RECORDING.vouch
         RECORDING.values = self.state.setdefault("values", [])
         RECORDING.public = self.state.setdefault("public", [])
-        RECORDING.vouch = (lambda strings: known_to_git(project, strings)) if project else None
+        RECORDING.vouch = self.known_to_git
 
     def __exit__(self, *_: object) -> None:
         RECORDING.values, RECORDING.public, RECORDING.vouch = self.outer
+
+    def known_to_git(self, strings: list[str]) -> str:
+        """A text with those of them that name a commit, or stand in a committed file.
+
+        They go to its input, since anyone may see a program's arguments.
+        """
+        if not self.project or not (git := git_in(self.project)):
+            return ""
+        deadline = time.monotonic() + 3 * HURRIED_SECONDS
+        known = ""
+        if hashes := [text for text in strings if self.COMMIT_HASH.match(text)]:
+            # With --missing, a partial clone doesn't ask its remote for them.
+            listing = "rev-list --no-walk --ignore-missing --missing=allow-any --stdin".split()
+            given = utf8("\n".join(hashes[:50]) + "\n")
+            known = Child(git + listing, given).output(deadline) or ""
+        rest = utf8("".join(f"{text}\n" for text in strings if text not in known))
+        if rest := rest[: rest.rfind(b"\n", 0, PIPE_BYTES) + 1]:
+            search = [*git, *"grep --no-color -I -F -o -h -f - HEAD".split()]
+            known += Child(search, rest).output(deadline) or ""
+        return known
 
 
 def publish_card(store: Store, card: Card) -> None:
@@ -6582,6 +6420,11 @@ class CardFold:
 
     FILES_ON_CARD = 8
     FETCHED_HANDOFF = Regex(r"ai[-_]memory[^|;&\n]{0,400} handoff (?:--full )?([0-9a-f]{8})\b")
+    # A sieve for what `requests_in` may find: only such a prompt is worth a `maintain`.
+    MAY_TEACH = Regex(
+        r"never|always|\bever\b|remember|memory|now on|hence|forward|future|rule|standing"
+        r"|(?:claude|agents|gemini)\.md|覚え|今後|これから|常に|絶対|[记記]住|[以今][后後]|[现現]在|永[远遠]"
+    )
 
     def __init__(self, store: Store, card: Card) -> None:
         self.store = store
@@ -6701,20 +6544,16 @@ class CardFold:
         work = [event for event in events if event["kind"] in (*WORK_KINDS, "written")]
         worked = max([card["worked"], *(event["at"] for event in work)])
         for event in events:
-            self.replay_event(event)
+            if event["kind"] == "handoff" and event.get("taken"):
+                card["took"] = {event["session"]: event["at"], **card.get("took", {})}
+                card.setdefault("lineage", [event["session"]])
+            elif event["kind"] == "written" and not card.get("prompted"):
+                card |= {"prompted": True, "ended": True, "title": one_line(event["text"], 80)}
+            self.advance(event)
         end = last_of(events, "session-end")
         card["ended"] = bool(card.get("ended") or (end and end["at"] >= work[-1]["at"]))
         card |= {"worked": worked, "seen": max(card["seen"], worked)}
         card["revised"] = max(card["revised"], events[-1]["at"])
-
-    def replay_event(self, event: Event) -> None:
-        card = self.card
-        if event["kind"] == "handoff" and event.get("taken"):
-            card["took"] = {event["session"]: event["at"], **card.get("took", {})}
-            card.setdefault("lineage", [event["session"]])
-        elif event["kind"] == "written" and not card.get("prompted"):
-            card |= {"prompted": True, "ended": True, "title": one_line(event["text"], 80)}
-        self.advance(event)
 
     def take_prompt(self, event: Event) -> None:
         """A prompt makes a session worth handing over."""
@@ -6725,7 +6564,7 @@ class CardFold:
             card["aside"] = True
         card["prompted"] = True
         card.pop("cleared", None)
-        if MAY_TEACH.search(event["text"][:2000].lower()):
+        if self.MAY_TEACH.search(event["text"][:2000].lower()):
             self.state["may_teach"] = True
         if "continues" in event:
             self.take_launched(event)
@@ -6750,15 +6589,14 @@ class CardFold:
                 card |= left
                 self.settle_at(left["place"])
         if "offered" in self.state and "git" not in event:
-            self.weigh_evidence(
-                edited, self.FETCHED_HANDOFF.findall(event.get("text", "")), event["at"]
-            )
+            self.weigh_evidence(event, edited)
 
-    def weigh_evidence(self, edited: list[str], fetched: list[str], at: int) -> None:
+    def weigh_evidence(self, event: Event, edited: list[str]) -> None:
+        fetched = self.FETCHED_HANDOFF.findall(event.get("text", ""))
         for source in self.state["offered"]:
             has_its_files = not set(edited).isdisjoint(source.get("files", ()))
             if handoff_id(source) in fetched or (has_its_files and "lineage" not in self.card):
-                self.take(source, at)
+                self.take(source, event["at"])
                 return
 
     def take(self, source: Card, at: int = 0) -> None:
@@ -6775,16 +6613,8 @@ class CardFold:
         self.state["undecided"] = False
         if offered := self.state.get("offered"):
             self.state["offered"] = [other for other in offered if other["session"] != key]
-        at = max(at or now_ms(), source["worked"])
-        self.add(
-            {
-                "kind": "handoff",
-                "session": key,
-                "project": source["project"],
-                "taken": True,
-                "at": at,
-            }
-        )
+        link: Event = {"kind": "handoff", "session": key, "project": source["project"]}
+        self.add({**link, "taken": True, "at": max(at or now_ms(), source["worked"])})
 
 
 class Session(CardFold, Lock):
@@ -6797,6 +6627,7 @@ class Session(CardFold, Lock):
     BACKLOG_SECONDS = 1.5
     MOST_HOOK_RECORDS = 400
     BLANK = Regex(r"[\[(…*<]")  # each mark for something left out opens with one of these
+    NEAR_LIMIT = 90  # percent of an agent's usage limit
 
     def __init__(self, store: Store, name: str, patience: float = 1.5) -> None:
         Lock.__init__(self, state_path(store, name), patience)
@@ -6847,7 +6678,7 @@ class Session(CardFold, Lock):
             self.state |= {"run": 1 if self.card else 0, "root": project.root}
 
     def add(self, event: Event) -> None:
-        event.setdefault("id", new_id())
+        event["id"] = event.get("id") or new_id()
         event["at"] = event.get("at") or max(now_ms(), self.card["seen"])
         if event["at"] > self.erasures.purged_at(self.card["project"], self.card["session"]):
             self.events.append(event := self.erasures.removed_from_entry(event))
@@ -6869,9 +6700,8 @@ class Session(CardFold, Lock):
         event = self.erasures.removed_from_entry(event)
         mark = fingerprint(event)
         read = self.state.get("read", [])
-        may_recur = event["kind"] == "stop" or (
-            event["kind"] == "prompt" and len(event["text"]) < 25
-        )
+        is_brief_prompt = event["kind"] == "prompt" and len(event["text"]) < 25
+        may_recur = event["kind"] == "stop" or is_brief_prompt
         if mark in (read[-2:] if may_recur else read):
             read.remove(mark)
             if event["kind"] == "stop":
@@ -6879,11 +6709,8 @@ class Session(CardFold, Lock):
             return
         self.add({**event, "hook": True})
         if "transcript" in self.state and event["kind"] != "call":
-            heard = self.state.setdefault("heard", [])
-            heard[:] = [
-                *heard[1 - self.MOST_HOOK_RECORDS :],
-                *map(self.hook_record, self.events[-1:]),
-            ]
+            earlier = self.state.get("heard", [])[1 - self.MOST_HOOK_RECORDS :]
+            self.state["heard"] = [*earlier, *map(self.hook_record, self.events[-1:])]
 
     def merge(self, events: Iterable[Event], heard: list[HookRecord]) -> None:
         """Add a transcript's events, except those that a hook told of first."""
@@ -6925,12 +6752,16 @@ class Session(CardFold, Lock):
     def merge_from_start(self, events: list[Event]) -> None:
         """Merge a reading that may cover what the journal has already."""
         known = read_events(self.store, self.card) + self.events
-        self.notice_first_prompt(known)
+        for event in known:  # a hook may have been killed between the log and the card
+            if event["kind"] == "prompt" and not self.card.get("prompted"):
+                self.advance(event)
         told = (event for event in known if event.get("hook") or event.get("call"))
         heard = [self.hook_record(self.without_known_in(event)) for event in told]
         self.state["floor"] = 0
         self.merge(self.not_yet_read(events, known), heard)
-        self.state["heard"] = self.those_from_hooks(heard, known)[-self.MOST_HOOK_RECORDS :]
+        from_hooks = {event["id"] for event in known if event.get("hook")}
+        unread = [record for record in heard if record[1] in from_hooks]
+        self.state["heard"] = unread[-self.MOST_HOOK_RECORDS :]
         self.state["logged"] = len(read_file(self.own_log()))
 
     def hear_again(self) -> None:
@@ -6940,18 +6771,9 @@ class Session(CardFold, Lock):
             self.state["known"] = known
             ids = {record[1] for record in self.state.get("heard", ())}
             logged = read_events(self.store, self.card, RECENT_EVENTS) if ids else []
-            own = {
-                e["id"]: self.hook_record(self.without_known_in(e))
-                for e in logged
-                if e["id"] in ids
-            }
+            waiting = (self.without_known_in(event) for event in logged if event["id"] in ids)
+            own = {event["id"]: self.hook_record(event) for event in waiting}
             self.state["heard"] = [own.get(r[1], r) for r in self.state.get("heard", ())]
-
-    def notice_first_prompt(self, known: list[Event]) -> None:
-        """Its hook may have been killed between the log and the card."""
-        for event in known:
-            if event["kind"] == "prompt" and not self.card.get("prompted"):
-                self.advance(event)
 
     def catch_up(self, project: Project) -> None:
         """Read what the transcript gained. Of a large backlog, read its start and its end."""
@@ -6998,11 +6820,8 @@ class Session(CardFold, Lock):
         """A session that goes on in another file may take back requests of the one before."""
         old = self.state.get("cursor", {})
         reader = agent_named(self.card["agent"]).transcript
-        requests = old.get("requests", []) if old.get("path") != digest(path) else []
-        return {
-            "path": digest(path),
-            "requests": requests if reader and reader.rewinds_into_new_file else [],
-        }
+        goes_on = reader and reader.rewinds_into_new_file and old.get("path") != digest(path)
+        return {"path": digest(path), "requests": old.get("requests", []) if goes_on else []}
 
     def take_reading(self, cursor: Cursor, events: list[Event], is_from_start: bool) -> None:
         self.state["cursor"] = cursor
@@ -7017,7 +6836,7 @@ class Session(CardFold, Lock):
         if cursor.get("subagent"):
             self.card["subagent"] = True
         self.card.pop("limit", None)
-        if cursor.get("limit", (0, 0))[0] >= NEAR_LIMIT:
+        if cursor.get("limit", (0, 0))[0] >= self.NEAR_LIMIT:
             self.card["limit"] = cursor["limit"]
 
     def note_shell_changes(self, project: Project, tree: WorkTree | None = None) -> None:
@@ -7109,11 +6928,6 @@ class Session(CardFold, Lock):
     def hook_record(event: Event) -> HookRecord:
         lacks_outcome = event["kind"] == "command" and "ok" not in event
         return fingerprint(event), event["id"], event["at"], lacks_outcome
-
-    @staticmethod
-    def those_from_hooks(records: list[HookRecord], events: list[Event]) -> list[HookRecord]:
-        ids = {event["id"] for event in events if event.get("hook")}
-        return [record for record in records if record[1] in ids]
 
     @staticmethod
     def changed_between(paths: list[str], began: int, ended: int) -> list[str]:
@@ -20307,9 +20121,6 @@ class Origin(msgspec.Struct):
     is_subagent: bool = False
 
 
-OLD_CODEX_FOLDER = lazy_pattern(r"<environment_context>\s*<cwd>([^<]+)</cwd>")
-
-
 @contextlib.contextmanager
 def open_transcript(path: Path) -> Iterator[BinaryIO]:
     """Codex compresses its older ones."""
@@ -20330,6 +20141,7 @@ def open_transcript(path: Path) -> Iterator[BinaryIO]:
 
 def origin_of(path: Path) -> Origin | None:
     LINES_TO_ORIGIN = 500
+    OLD_CODEX_FOLDER = r"<environment_context>\s*<cwd>([^<]+)</cwd>"
     with open_transcript(path) as file:
         if file.readline(4096).strip(b"\xef\xbb\xbf \r\n") == b"{":
             return gemini_origin(path, as_dict(parse_object(b"{" + file.read(LONGEST_DOCUMENT))))
@@ -20338,13 +20150,11 @@ def origin_of(path: Path) -> Origin | None:
             record = as_dict(parse_object(line_without_images(file)[0]))
             if record.get("type") == "session_meta":
                 meta = as_dict(record.get("payload"))
-                origin = Origin(
-                    "codex", first_text(meta, "id") or path.stem, first_text(meta, "cwd")
-                )
-                origin.remote = first_text(as_dict(meta.get("git")), "repository_url")
-                origin.is_subagent = "thread_spawn" in str(meta.get("source"))
-                return origin
-            if found := OLD_CODEX_FOLDER.match(text_of(record.get("content"))):
+                thread = first_text(meta, "id") or path.stem
+                remote = first_text(as_dict(meta.get("git")), "repository_url")
+                is_subagent = "thread_spawn" in str(meta.get("source"))
+                return Origin("codex", thread, first_text(meta, "cwd"), remote, is_subagent)
+            if found := re.match(OLD_CODEX_FOLDER, text_of(record.get("content"))):
                 return Origin("codex", path.stem[-36:], found[1])
             if "projectHash" in record:
                 return gemini_origin(path, record)
@@ -20369,24 +20179,20 @@ def read_whole(path: Path, origin: Origin, project: Project, cursor: Cursor) -> 
     return events
 
 
-GEMINI_BRIEF = "Your task is to do a deep investigation"  # before 0.30, nothing else marks one
-
-
 def gemini_origin(path: Path, header: Json) -> Origin | None:
     """Gemini records a hash of the folder, and in newer versions the folder beside the chats."""
+    BRIEF = "Your task is to do a deep investigation"  # before 0.30, nothing else marks a subagent
     if "projectHash" not in header or header.get("kind") == "subagent":
         return None
     cwd = read_git_file(str(path.parent.parent), ".project_root")
     if not cwd:
-        listed = as_dict(
-            parse_object(read_file(str(INSTALLERS["gemini-cli"].home() / "projects.json")))
-        )
-        known = [*as_dict(listed.get("projects")), os.getcwd()]
+        listed = parse_object(read_file(str(INSTALLERS["gemini-cli"].home() / "projects.json")))
+        known = [*as_dict(as_dict(listed).get("projects")), os.getcwd()]
         hashes = {hashlib.sha256(utf8(folder)).hexdigest(): folder for folder in known}
         cwd = hashes.get(header["projectHash"], "")
     origin = Origin("gemini-cli", first_text(header, "sessionId") or path.stem, cwd)
     opening = text_of(first_dict(header.get("messages")).get("content"))
-    origin.is_subagent = "kind" not in header and opening.startswith(GEMINI_BRIEF)
+    origin.is_subagent = "kind" not in header and opening.startswith(BRIEF)
     return origin
 
 
@@ -20406,6 +20212,15 @@ class PastSession:
     def origin(self) -> Origin | None:
         return origin_of(self.path)
 
+    def main_checkout(self, worktree: str) -> str:
+        """Where Claude Code was started, if it says that it went from there to this worktree."""
+        with open_transcript(self.path) as lines:
+            for line in (line for line in lines if b'"worktree-state"' in line):
+                told = as_dict(as_dict(parse_object(line)).get("worktreeSession"))
+                if first_text(told, "worktreePath") == worktree:
+                    return first_text(told, "originalCwd")
+        return ""
+
     def is_marked(self, store: Store, agent: Agent, name: str) -> bool:
         """Whether it was private, or is a fork or a subagent of a session that was."""
         with open_transcript(self.path) as lines:
@@ -20419,9 +20234,8 @@ class PastSession:
             if path:
                 with open_transcript(path) as lines:
                     yield (header := next(iter(lines), b""))
-                parent = first_text(
-                    as_dict(as_dict(parse_object(header)).get("payload")), "forked_from_id"
-                )
+                meta = as_dict(as_dict(parse_object(header)).get("payload"))
+                parent = first_text(meta, "forked_from_id")
                 files = INSTALLERS[CODEX.name].home().glob(f"*sessions/**/*{parent}.jsonl*")
                 path = next(files, None) if UUID.match(parent) else None
 
@@ -20432,7 +20246,7 @@ class PastSession:
         events = read_whole(self.path, origin, project, cursor)
         session.take_reading(cursor, events, is_from_start=True)
         if origin.agent == CODEX.name:
-            session.name_as(codex_title(origin.session_id))
+            session.name_as(CodexTranscript.title(origin.session_id))
 
 
 class OpenCodeSession(PastSession):
@@ -20469,35 +20283,26 @@ class OpenCodeSession(PastSession):
         for row in self.db.execute(query, [self.name, own.get("time_created", 0)]).fetchall():
             query = "SELECT data FROM part WHERE message_id = ? ORDER BY id"
             parts = [as_dict(parse_object(part[0])) for part in self.db.execute(query, [row["id"]])]
-            found: Iterable[Event] = map(
-                tools.storable,
-                self.opencode_events(as_dict(parse_object(row["data"])), parts, tools),
-            )
-            at = row["time_created"]
+            message = as_dict(parse_object(row["data"]))
+            found: Iterable[Event] = map(tools.storable, self.events_in(message, parts, tools))
             if row["session_id"] != self.name:
                 found = ({**e, "subagent": True} for e in found if e["kind"] in ("edit", "command"))
-            events += (
-                {**e, "id": digest(f"{row['id']} {n}"), "at": at} for n, e in enumerate(found)
-            )
+            for number, event in enumerate(found):
+                stamp: Event = {"id": digest(f"{row['id']} {number}"), "at": row["time_created"]}
+                events.append(event | stamp)
         session.merge_from_start(events)
         session.name_as(first_text(own, "title"))
 
-    def opencode_events(
-        self, message: Json, parts: list[Json], tools: ToolCalls
-    ) -> Iterator[Event]:
+    def events_in(self, message: Json, parts: list[Json], tools: ToolCalls) -> Iterator[Event]:
         own = [part for part in parts if not (part.get("synthetic") or part.get("ignored"))]
         if message.get("role") == "user":
             yield from prompt_events(text_of(blocks_of_type(own, "text")))
             return
         for part in own:
             if part.get("type") == "tool":
-                yield from opencode_call(part, tools)
+                yield from self.call(part, tools)
             elif part.get("type") == "text" and message.get("summary") is not True:
                 yield from reply_events(text_of(part))
-        yield from self.opencode_ending(message)
-
-    @staticmethod
-    def opencode_ending(message: Json) -> Iterator[Event]:
         if error := as_dict(message.get("error")):
             said = as_dict(error.get("data"))
             failure = failure_event(first_text(said, "message"), str(said.get("statusCode", "")))
@@ -20505,17 +20310,17 @@ class OpenCodeSession(PastSession):
         elif message.get("finish") == "stop":
             yield stop_event("done")
 
-
-def opencode_call(part: Json, tools: ToolCalls) -> list[Event]:
-    state = as_dict(part.get("state"))
-    given = as_dict(state.get("input"))
-    if not (call := tools.call(first_text(part, "tool"), given.get("patchText") or given)):
-        return []
-    if state.get("status") not in ("completed", "error"):
-        return [unfinished(call, "call")]
-    status = as_dict(state.get("metadata")).get("exit", 0)  # null if it was stopped or timed out
-    ok = state["status"] == "completed" and status == 0
-    return tools.results(call, ok, first_text(state, "output", "error"), state.get("metadata"))
+    @staticmethod
+    def call(part: Json, tools: ToolCalls) -> list[Event]:
+        state = as_dict(part.get("state"))
+        given = as_dict(state.get("input"))
+        if not (call := tools.call(first_text(part, "tool"), given.get("patchText") or given)):
+            return []
+        if state.get("status") not in ("completed", "error"):
+            return [unfinished(call, "call")]
+        status = as_dict(state.get("metadata")).get("exit", 0)  # null if stopped or timed out
+        ok = state["status"] == "completed" and status == 0
+        return tools.results(call, ok, first_text(state, "output", "error"), state.get("metadata"))
 
 
 class GoneFolders:
@@ -20567,49 +20372,110 @@ def past_sessions(installers: list[Installer]) -> Iterator[list[PastSession]]:
         yield found
 
 
-def private_namesake(store: Store, folder: str) -> str:
-    """For a folder that is gone, one near it with capture off, which may be it renamed or moved."""
-    if os.path.isdir(folder) or not os.path.isabs(folder):
+class SessionImport:
+    """Where one past session belongs, whether it may be stored, and storing it."""
+
+    def __init__(self, store: Store, source: PastSession, origin: Origin) -> None:
+        self.store = store
+        self.source = source
+        self.origin = origin
+        self.agent = AGENTS[origin.agent]
+        self.project = Project(store, origin.cwd)
+        self.file_under(origin.session_id)
+
+    def file_under(self, session_id: str) -> None:
+        self.origin.session_id = session_id
+        self.name = session_name(self.agent, session_id)
+        self.state = as_dict(parse_object(read_file(state_path(self.store, self.name))))
+
+    def run(self, dry_run: bool, is_history: bool) -> str:
+        origin, project, source = self.origin, self.project, self.source
+        is_gone = not project.repository and not os.path.isdir(origin.cwd)
+        reason = self.find_project() if is_gone else ""
+        if self.has_anothers_id():
+            self.file_under(f"{origin.session_id} in {project.id}")
+        if reason := reason or self.reason_to_skip():
+            return f"skipped ({reason})"
+        if self.state.get("imported", {}).get(digest(source.name)) == source.size:
+            return "already there"
+        if dry_run:
+            return "to import"
+        with Session(self.store, self.name, patience=30) as session:
+            return "imported" if self.read_into(session, is_history) else "already there"
+
+    def find_project(self) -> str:
+        """For a folder that is gone. Returns any reason to skip it under the id that it had."""
+        origin, project, source = self.origin, self.project, self.source
+        project.take_remote(origin.remote)
+        reason = ""
+        main = source.main_checkout(origin.cwd) if self.agent is CLAUDE_CODE else ""
+        if os.path.isdir(main) and (checkout := Project(self.store, main)).repository:
+            reason = self.reason_to_skip()
+            project.take_identity(checkout)
+        elif remote := source.folders and source.folders.remote_for(origin):
+            reason = self.reason_to_skip()
+            project.take_remote(remote)
+        return reason
+
+    def has_anothers_id(self) -> bool:
+        """Whether a different transcript, of another project, has been filed under its name."""
+        filed = self.state.get("transcript")
+        filed_in = as_dict(self.state.get("card")).get("project", self.project.id)
+        if not filed or filed == self.source.name.removesuffix(".zst"):
+            return False
+        theirs = filed_in != self.project.id and os.path.isfile(filed) and origin_of(Path(filed))
+        return bool(theirs and theirs.cwd != self.origin.cwd)
+
+    def reason_to_skip(self) -> str:
+        project = self.project
+        is_off = not allows_capture(project) or self.state.get("muted")
+        if is_off or self.source.is_marked(self.store, self.agent, self.name):
+            return "capture is off"
+        if "card" not in self.state and (other := self.private_namesake(project.cwd)):
+            return f"its folder is gone, and may now be {other}, where capture is off"
+        if self.agent.is_housekeeping(project.cwd):
+            return "the agent's own session"
+        erasures = Erasures(self.store)
+        if self.source.changed <= erasures.purged_at(project.id, self.name):
+            return "its project was purged" if erasures.purged_at(project.id) else "it was erased"
         return ""
-    parent = next(filter(os.path.isdir, self_and_parents(folder)), "")
-    name = os.path.basename(folder)
-    places = [here for here in self_and_parents(os.getcwd()) if os.path.basename(here) == name]
-    with contextlib.suppress(PermissionError):
-        beside = [os.path.join(parent, other) for other in list_folder(parent)]
-        places += beside + [os.path.join(other, name) for other in beside]
-    for place in places:
-        if marker_in(place) and not allows_capture(Project(store, place)):
-            return os.path.basename(place)
-    return ""
 
+    def private_namesake(self, folder: str) -> str:
+        """For a folder that is gone, one near it with capture off: perhaps it, renamed or moved."""
+        if os.path.isdir(folder) or not os.path.isabs(folder):
+            return ""
+        parent = next(filter(os.path.isdir, self_and_parents(folder)), "")
+        name = os.path.basename(folder)
+        places = [here for here in self_and_parents(os.getcwd()) if os.path.basename(here) == name]
+        with contextlib.suppress(PermissionError):
+            beside = [os.path.join(parent, other) for other in list_folder(parent)]
+            places += beside + [os.path.join(other, name) for other in beside]
+        for place in places:
+            if marker_in(place) and not allows_capture(Project(self.store, place)):
+                return os.path.basename(place)
+        return ""
 
-def reason_to_skip(store: Store, origin: Origin, project: Project, source: PastSession) -> str:
-    agent = AGENTS[origin.agent]
-    name = session_name(agent, origin.session_id)
-    state = as_dict(parse_object(read_file(state_path(store, name))))
-    erasures = Erasures(store)
-    if not allows_capture(project) or state.get("muted") or source.is_marked(store, agent, name):
-        return "capture is off"
-    if "card" not in state and (other := private_namesake(store, project.cwd)):
-        return f"its folder is gone, and may now be {other}, where capture is off"
-    if agent.is_housekeeping(project.cwd):
-        return "the agent's own session"
-    if source.changed <= erasures.purged_at(project.id, name):
-        return "its project was purged" if erasures.purged_at(project.id) else "it was erased"
-    return ""
-
-
-def is_anothers_id(store: Store, origin: Origin, project: Project, source: PastSession) -> bool:
-    """Whether a different transcript, of another project, has been filed under its name."""
-    name = session_name(AGENTS[origin.agent], origin.session_id)
-    state = as_dict(parse_object(read_file(state_path(store, name))))
-    is_other_file = state.get("transcript") not in (None, source.name.removesuffix(".zst"))
-    filed_in = as_dict(state.get("card")).get("project", project.id)
-    if not is_other_file or filed_in == project.id:
-        return False
-    other = Path(state["transcript"])
-    theirs = origin_of(other) if other.is_file() else None
-    return bool(theirs and theirs.cwd != origin.cwd)
+    def read_into(self, session: Session, is_history: bool) -> bool:
+        """Returns whether it gained any work."""
+        if not session.card:
+            session.recover(self.project)
+        is_unhooked = not session.card or "imported" in session.card
+        if not session.card:
+            session.begin(self.agent, self.origin.session_id, self.project)
+        before = session.card["worked"]
+        session.state.setdefault("imported", {})[digest(self.source.name)] = self.source.size
+        if session.held:
+            with Listening(self.project, session.state):
+                self.source.read_into(session, self.origin, self.project)
+            RECORDING.has_learned = False  # one sweep at the end serves all
+        worked = session.card["worked"]
+        if is_unhooked and "last_hook" not in session.state:
+            session.card |= {"seen": worked, "ended": True}
+            if is_history:
+                session.card["imported"] = worked
+            session.state["shell_ran"] = False
+        session.save()
+        return worked > before
 
 
 def import_one(store: Store, source: PastSession, dry_run: bool, is_history: bool = True) -> str:
@@ -20619,51 +20485,7 @@ def import_one(store: Store, source: PastSession, dry_run: bool, is_history: boo
         return "skipped (no folder recorded)"
     if origin.is_subagent:
         return "skipped (a subagent's, whose work is filed with its parent's)"
-    project = Project(store, origin.cwd)
-    reason = ""
-    if not project.repository and not os.path.isdir(origin.cwd):
-        project.take_remote(origin.remote)
-        if remote := source.folders and source.folders.remote_for(origin):
-            reason = reason_to_skip(store, origin, project, source)  # under its other id too
-            project.take_remote(remote)
-    if is_anothers_id(store, origin, project, source):
-        origin.session_id += f" in {project.id}"
-    if reason := reason or reason_to_skip(store, origin, project, source):
-        return f"skipped ({reason})"
-    name = session_name(AGENTS[origin.agent], origin.session_id)
-    state = as_dict(parse_object(read_file(state_path(store, name))))
-    if state.get("imported", {}).get(digest(source.name)) == source.size:
-        return "already there"
-    if dry_run:
-        return "to import"
-    with Session(store, name, patience=30) as session:
-        is_new = import_into(session, origin, project, source, is_history)
-    return "imported" if is_new else "already there"
-
-
-def import_into(
-    session: Session, origin: Origin, project: Project, source: PastSession, is_history: bool
-) -> bool:
-    if not session.card:
-        session.recover(project)
-    is_unhooked = not session.card or "imported" in session.card
-    if not session.card:
-        session.begin(AGENTS[origin.agent], origin.session_id, project)
-    before = session.card["worked"]
-    session.state.setdefault("imported", {})[digest(source.name)] = source.size
-    if session.held:
-        with Listening(project, session.state):
-            source.read_into(session, origin, project)
-        RECORDING.has_learned = False  # one sweep at the end serves all
-    is_new = session.card["worked"] > before
-    if is_unhooked and "last_hook" not in session.state:
-        worked = session.card["worked"]
-        session.card |= {"seen": worked, "ended": True}
-        if is_history:
-            session.card["imported"] = worked
-        session.state["shell_ran"] = False
-    session.save()
-    return is_new
+    return SessionImport(store, source, origin).run(dry_run, is_history)
 
 
 def outcome_of_import(store: Store, source: PastSession, dry_run: bool = False) -> str:
@@ -22957,7 +22779,7 @@ class Operations:
         """What is redacted here is learned. An agent's words are doubted, as in its session."""
         checkout = self.scope.checkout
         with Listening(checkout if isinstance(checkout, Project) else None):
-            without_private(text, learn_private if self.caller is None else None)
+            without_private(text, KNOWN.learn_private if self.caller is None else None)
             clean = redacted(text[:PAGE_BYTES]) + text[PAGE_BYTES:]
             clean = clean if self.caller is None else without_doubtful(clean)
         if RECORDING.has_learned:
