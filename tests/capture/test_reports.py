@@ -77,6 +77,38 @@ def test_codexs_deleted_worktrees_are_filed_by_their_remote(world):
     assert reasons_for(world, "heron.svg") == ["Draw the heron on the front page"]
 
 
+def work_in_deleted_worktree(world, named):
+    """Claude Code records that it went to the worktree `named`, and works in "beside"."""
+    world.project = world.repository("store", "git@example.com:team/store.git")
+    leave(world, OAUTH)
+    claude = Claude(world, False, world.folder / "beside")
+    state = {"originalCwd": str(world.project), "worktreePath": str(world.folder / named)}
+    claude.write({"type": "worktree-state", "worktreeSession": state})
+    claude.ask("Draw the heron on the front page")
+    claude.edit("heron.svg")
+    claude.finish("It is drawn.")
+
+
+def test_claude_codes_deleted_worktree_is_filed_with_the_checkout_that_it_names(world):
+    work_in_deleted_worktree(world, "beside")
+    world.run("import", "sessions")
+    assert [project["name"] for project in world.json("projects")] == ["store"]
+    assert reasons_for(world, "heron.svg") == ["Draw the heron on the front page"]
+
+
+def test_a_deleted_folder_is_not_filed_by_the_record_of_another_worktree(world):
+    work_in_deleted_worktree(world, "other")
+    world.run("import", "sessions")
+    assert {project["name"] for project in world.json("projects")} == {"store", "beside"}
+
+
+def test_a_deleted_worktree_of_a_checkout_with_capture_off_is_not_imported(world):
+    work_in_deleted_worktree(world, "beside")
+    (world.project / ".ai-memory.toml").write_text("[capture]\nenabled = false\n")
+    assert "capture is off" in world.run("import", "sessions").stdout
+    assert [project["name"] for project in world.json("projects")] == ["store"]
+
+
 @pytest.mark.parametrize("folder, projects", [("store", 1), ("scratch", 3)])
 def test_a_deleted_checkouts_sessions_stay_together_if_it_bore_its_repositorys_name(
     world, folder, projects
