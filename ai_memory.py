@@ -145,7 +145,10 @@ def as_dicts(value: object) -> list[Json]:
 
 
 def first_text(mapping: Mapping[str, Any], *keys: str) -> str:
-    return next((mapping[k] for k in keys if mapping.get(k) and isinstance(mapping[k], str)), "")
+    for key in keys:
+        if (value := mapping.get(key)) and isinstance(value, str):
+            return value
+    return ""
 
 
 def blocks_of_type(content: object, kind: str) -> list[Json]:
@@ -2431,13 +2434,19 @@ class Project(Checkout):
         if remote_as_spelt(url):
             self.id = project_id(remote_identity(url))
             for record in Registry(self.store).records_with(self.id):
-                other = Project(self.store, checkout_folder(self.store, record["place"]))
-                self.captures = self.captures and allows_capture(other)
+                self.take_policy(Project(self.store, checkout_folder(self.store, record["place"])))
 
     def take_identity(self, main: Project) -> None:
         """For a worktree that is gone. It is under the policy of the checkout that it was of."""
         self.id, self.name = main.id, main.name
-        self.captures = self.captures and allows_capture(main)
+        self.take_policy(main)
+
+    def take_policy(self, other: Project) -> None:
+        """What it ignores below its root is ignored at any depth, since our own root is unknown."""
+        self.captures = self.captures and allows_capture(other)
+        root = composed(slashed(other.root)).lower().split("/")
+        for glob in other.ignored:
+            self.ignored.append(["**", *glob[len(root) :]] if glob[: len(root)] == root else glob)
 
     def worktree_at(self, folder: str) -> Project:
         """The checkout of this project that a folder is in. Itself, if that is in no other."""
@@ -2556,7 +2565,9 @@ class Project(Checkout):
     def matches_globs(self, whole: str) -> bool:
         if not self.ignored:
             return False
-        paths = (whole, real_path(whole), self.in_main_checkout(whole) or whole)
+        paths = [whole, real_path(whole), self.in_main_checkout(whole) or whole]
+        if below := self.below_root(whole):
+            paths.append(f"{slashed(self.root)}/{below}")
         spellings = {composed(slashed(path)).lower() for path in paths}
         return any(
             self.wildcard_match(glob, spelling.split("/"), "**", self.name_matches)
@@ -2582,10 +2593,13 @@ class Project(Checkout):
     def shown_path(self, path: str, cwd: str) -> str:
         """A path as it is stored: relative to the checkout where it can be."""
         whole = absolute_in(path, cwd)
-        below = relative_to(whole, self.root) or relative_to(real_path(whole), self.root)
-        if below and "/worktrees/" in below:  # an agent's own, which may have been removed since
-            below = self.AGENTS_WORKTREE.sub("", below)
+        below = self.below_root(whole) or self.below_root(real_path(whole))
         return scrub(below or whole, 512)
+
+    def below_root(self, whole: str) -> str:
+        """Of the checkout, or of an agent's own worktree in it, which may be gone by now."""
+        below = relative_to(whole, self.root) or ""
+        return self.AGENTS_WORKTREE.sub("", below) if "/worktrees/" in below else below
 
     @staticmethod
     def wildcard_match(

@@ -77,11 +77,11 @@ def test_codexs_deleted_worktrees_are_filed_by_their_remote(world):
     assert reasons_for(world, "heron.svg") == ["Draw the heron on the front page"]
 
 
-def work_in_deleted_worktree(world, named):
-    """Claude Code records that it went to the worktree `named`, and works in "beside"."""
+def work_in_deleted_worktree(world, named, folder="beside"):
+    """Claude Code records that it went to the worktree `named`, and works in `folder`."""
     world.project = world.repository("store", "git@example.com:team/store.git")
     leave(world, OAUTH)
-    claude = Claude(world, False, world.folder / "beside")
+    claude = Claude(world, False, world.folder / folder)
     state = {"originalCwd": str(world.project), "worktreePath": str(world.folder / named)}
     claude.write({"type": "worktree-state", "worktreeSession": state})
     claude.ask("Draw the heron on the front page")
@@ -100,6 +100,15 @@ def test_a_deleted_folder_is_not_filed_by_the_record_of_another_worktree(world):
     work_in_deleted_worktree(world, "other")
     world.run("import", "sessions")
     assert {project["name"] for project in world.json("projects")} == {"store", "beside"}
+
+
+@pytest.mark.parametrize("glob", ["*.svg", "./*.svg"])
+@pytest.mark.parametrize("folder", ["beside", "store/.claude/worktrees/heron"])
+def test_a_deleted_worktree_leaves_out_what_its_checkout_ignores(world, folder, glob):
+    work_in_deleted_worktree(world, folder, folder)
+    (world.project / ".ai-memory.toml").write_text(f'[capture]\nignore_paths = ["{glob}"]\n')
+    world.run("import", "sessions")
+    assert world.traces("Draw the heron") and not world.traces("heron.svg")
 
 
 def test_a_deleted_worktree_of_a_checkout_with_capture_off_is_not_imported(world):

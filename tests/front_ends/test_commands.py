@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 import ai_memory
-from tests.support.harness import BINARY, WINDOWS
+from tests.support.harness import BINARY, ROOT, WINDOWS
 from tests.support.remembering import tool
 
 COMMANDS = "init install-hooks uninstall run handoff status doctor audit-contamination bench hook"
