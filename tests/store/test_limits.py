@@ -76,7 +76,7 @@ def test_the_manual_gives_the_limits_that_the_code_has():
         "MCP message, HTTP body": f"{m.MESSAGE_BYTES // MIB} MiB",
         "`settings.toml`, `.ai-memory.toml`": f"{m.TOML_BYTES // KIB} KiB",
         "`ignore_paths`": f"{m.MOST_IGNORE_PATHS} entries",
-        "An agent's settings": f"{m.SETTINGS_FILE_BYTES // MIB} MiB",
+        "An agent's settings": f"{m.SettingsFile.MOST_BYTES // MIB} MiB",
     }
     assert [what for what, limit in limits.items() if f"| {what} | {limit}" not in rows] == []
 
