@@ -11184,7 +11184,7 @@ import typing
 import zlib
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from urllib.parse import parse_qs, parse_qsl, quote, unquote, urlencode, urlsplit
 
 import msgspec
 
@@ -22205,16 +22205,11 @@ def written_event(text: str) -> Event:
     return {"kind": "written", "text": scrub(plain_newlines(text), WRITTEN_BYTES).strip()}
 
 
-# --- A task by itself: as a file for someone else, or as another agent's first request ------------
-
-TASK_FILE_MARK = "<!-- ai-memory task, format {} -->"
-PICKS_AN_OPTION = lazy_pattern(
-    r"(?i)(?:(?:option|do|fix|go with) )?(?:\d\b|[B-D]\b|A\W\W)|yes\b|no\b"
-)
+# --- A task by itself: as a file for someone else, or for another agent to go on with -------------
 
 
-def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
-    """All that was said. Past the limit, its opening and as much of its end as fits."""
+def with_dialogue(handoff: str, sessions: list[list[Turn]]) -> str:
+    """And all that was said. Past the limit, its opening and as much of its end as fits."""
     DIALOGUE_CHARACTERS = 60_000
     said = [
         f"**{speaker}**\n{as_quotation(excerpt(text.strip(), DIALOGUE_CHARACTERS * 9 // 20))}\n"
@@ -22225,84 +22220,95 @@ def dialogue_lines(sessions: list[list[Turn]]) -> list[str]:
         sizes = itertools.accumulate(map(len, reversed(said)), initial=len(said[0]))
         kept = sum(size <= DIALOGUE_CHARACTERS for size in sizes) - 1
         said[1 : len(said) - kept] = [f"[… {counted(len(said) - kept - 1, 'message')} left out]\n"]
-    return ["", "## The whole dialogue, oldest first", *said] if said else []
+    lines = ["", "## The whole dialogue, oldest first", *said] if said else []
+    return handoff.removesuffix(FENCE_END) + "\n".join((*lines, FENCE_END))
 
 
-def with_dialogue(handoff: str, sessions: list[list[Turn]]) -> str:
-    return handoff.removesuffix(FENCE_END) + "\n".join((*dialogue_lines(sessions), FENCE_END))
+class TaskFile:
+    """What `handoff --export` writes and `--import` reads."""
 
+    MARK = "<!-- ai-memory task, format {} -->"
+    PICKS_AN_OPTION = lazy_pattern(
+        r"(?i)(?:(?:option|do|fix|go with) )?(?:\d\b|[B-D]\b|A\W\W)|yes\b|no\b"
+    )
 
-def belongs_with(turn: Turn, before: Turn, files: set[str]) -> bool:
-    """Stricter than `depends_on`, since what is exported is read by someone else."""
-    if not files.isdisjoint(changed_files(before.events)) or turn.source:
-        return True
-    if going_on_clause(turn.prompt) is not None or leans_on_something(turn.prompt):
-        return True
-    return bool(PICKS_AN_OPTION.match(turn.prompt)) and depends_on(turn, before, FOLLOW_UP)
+    def __init__(self, store: Store, card: Card) -> None:
+        self.store = store
+        self.card = card
 
+    def export(self, here: Checkout, is_full: bool) -> tuple[str, list[str]]:
+        """Its text, and a line for each thing that was held back."""
+        store = self.store
+        card = self.card
+        live = work_tree_of(store, card, here, is_hurried=False)
+        with contextlib.suppress(OSError):
+            card = self.card = refreshed(store, card, live)
+        sessions = chain_of(store, card, None)
+        total = sum(map(len, sessions))
+        sessions = sessions if is_full else [self.last_task_in(sessions)]
+        earlier = total - sum(map(len, sessions))
+        title = one_line(sessions[0][0].prompt, 80) if earlier else card.get("title", "")
+        budget = budget_of_command(store, sessions, is_full=False)
+        handoff = write_handoff(sessions, card, budget, condition_of(card), live, Frame(""))
+        heading = f"{self.MARK.format(FORMAT)}\n# {as_inert(title)}"
+        text = self.without_home(f"{heading}\n\n{with_dialogue(handoff, sessions)}\n")
+        clean = redacted(text)
+        held_back = []
+        if earlier:
+            turns = counted(earlier, "earlier turn")
+            held_back.append(f"{turns} on other work, which --full includes")
+        if secrets := clean.count(REDACTED) - text.count(REDACTED):
+            held_back.append(f"{counted(secrets, 'secret')}, each marked {REDACTED}")
+        return clean, held_back
 
-def last_task_in(sessions: list[list[Turn]]) -> list[Turn]:
-    """The last turn, and those before it that it leans on or shares a file with."""
-    turns = numbered_turns(sessions)
-    start = len(turns) - 1
-    while start and belongs_with(
-        turns[start], turns[start - 1], {*changed_files(events_of(turns[start:]))}
-    ):
-        start -= 1
-    return turns[start:]
+    def last_task_in(self, sessions: list[list[Turn]]) -> list[Turn]:
+        """The last turn, and those before it that it leans on or shares a file with."""
+        turns = numbered_turns(sessions)
+        start = len(turns) - 1
+        while start and self.belongs_with(
+            turns[start], turns[start - 1], {*changed_files(events_of(turns[start:]))}
+        ):
+            start -= 1
+        return turns[start:]
 
+    def belongs_with(self, turn: Turn, before: Turn, files: set[str]) -> bool:
+        """Stricter than `depends_on`, since what is exported is read by someone else."""
+        if not files.isdisjoint(changed_files(before.events)) or turn.source:
+            return True
+        if going_on_clause(turn.prompt) is not None or leans_on_something(turn.prompt):
+            return True
+        is_choice = bool(self.PICKS_AN_OPTION.match(turn.prompt))
+        return is_choice and depends_on(turn, before, FOLLOW_UP)
 
-def exported_task(store: Store, card: Card, here: Checkout, is_full: bool) -> tuple[str, list[str]]:
-    """Its text, and a line for each thing that was held back."""
-    live = work_tree_of(store, card, here, is_hurried=False)
-    with contextlib.suppress(OSError):
-        card = refreshed(store, card, live)
-    sessions = chain_of(store, card, None)
-    total = sum(map(len, sessions))
-    sessions = sessions if is_full else [last_task_in(sessions)]
-    earlier = total - sum(map(len, sessions))
-    title = one_line(sessions[0][0].prompt, 80) if earlier else card.get("title", "")
-    budget = budget_of_command(store, sessions, is_full=False)
-    handoff = write_handoff(sessions, card, budget, condition_of(card), live, Frame(""))
-    heading = f"{TASK_FILE_MARK.format(FORMAT)}\n# {as_inert(title)}"
-    text = without_home(store, card, f"{heading}\n\n{with_dialogue(handoff, sessions)}\n")
-    clean = redacted(text)
-    held_back = []
-    if earlier:
-        held_back.append(f"{counted(earlier, 'earlier turn')} on other work, which --full includes")
-    if secrets := clean.count(REDACTED) - text.count(REDACTED):
-        held_back.append(f"{counted(secrets, 'secret')}, each marked {REDACTED}")
-    return clean, held_back
+    def without_home(self, text: str) -> str:
+        """With no path that tells of this machine or its user."""
+        ANY_HOME = r"(?:\b[a-z]:|/mnt/[a-z]|/[a-z])?[/\\]+(?:Users|home)[/\\]+[^/\\\s`'\")]+"
+        checkout = checkout_folder(self.store, self.card["place"])
+        for folder, short in {checkout: ".", os.path.expanduser("~"): "~"}.items():
+            parts = filter(None, slashed(folder).split("/"))
+            if len(spelling := r"[/\\]+".join(map(re.escape, parts))) > 1:
+                root = "" if is_windows_path(folder) else "/+"
+                text = re.sub(rf"(?i)(?<![\w.]){root}{spelling}(?![\w-])", short, text)
+        return re.sub(rf"(?i)(?<![\w.]){ANY_HOME}", "~", text)
 
-
-def without_home(store: Store, card: Card, text: str) -> str:
-    """With no path that tells of this machine or its user."""
-    ANY_HOME = r"(?:\b[a-z]:|/mnt/[a-z]|/[a-z])?[/\\]+(?:Users|home)[/\\]+[^/\\\s`'\")]+"
-    folders = {checkout_folder(store, card["place"]): ".", os.path.expanduser("~"): "~"}
-    for folder, short in folders.items():
-        parts = filter(None, slashed(folder).split("/"))
-        if len(spelling := r"[/\\]+".join(map(re.escape, parts))) > 1:
-            root = "" if is_windows_path(folder) else "/+"
-            text = re.sub(rf"(?i)(?<![\w.]){root}{spelling}(?![\w-])", short, text)
-    return re.sub(rf"(?i)(?<![\w.]){ANY_HOME}", "~", text)
-
-
-def imported_task(path: str) -> tuple[str, str]:
-    """The title and the text of a file that `handoff --export` wrote."""
-    TASK_FILE_BYTES = 1024 * 1024
-    if os.path.getsize(path) > TASK_FILE_BYTES:
-        raise AiMemoryError(f"{path} is over the limit of {TASK_FILE_BYTES >> 20} MiB for a task")
-    text = page_text(read_file(path)).lstrip("\ufeff \n")
-    mark = re.match(TASK_FILE_MARK.format(r"(\d{1,6})") + r"\s*(?:# (.*))?", text, re.IGNORECASE)
-    if not mark:
-        raise AiMemoryError(f"{path} is not a task: it lacks the first line that --export writes")
-    if int(mark[1]) > FORMAT:
-        raise AiMemoryError(f"{path} has format {mark[1]}; use a newer ai-memory")
-    body, end, _ = text.partition(FENCE_START)[2].rpartition(FENCE_END)
-    if not end or not body.strip():
-        raise AiMemoryError(f"{path} is cut short or empty; have it exported again")
-    lead_in = "Imported from a file. The repository that it tells of was the sender's."
-    return mark[2] or "Imported task", scrub(f"{lead_in}\n{body.strip()}", TASK_FILE_BYTES)
+    @staticmethod
+    def read(path: str) -> tuple[str, str]:
+        """The title and the text of such a file."""
+        MOST_BYTES = 1024 * 1024
+        if os.path.getsize(path) > MOST_BYTES:
+            raise AiMemoryError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB for a task")
+        text = page_text(read_file(path)).lstrip("\ufeff \n")
+        opening = TaskFile.MARK.format(r"(\d{1,6})") + r"\s*(?:# (.*))?"
+        if not (mark := re.match(opening, text, re.IGNORECASE)):
+            cause = "it lacks the first line that --export writes"
+            raise AiMemoryError(f"{path} is not a task: {cause}")
+        if int(mark[1]) > FORMAT:
+            raise AiMemoryError(f"{path} has format {mark[1]}; use a newer ai-memory")
+        body, end, _ = text.partition(FENCE_START)[2].rpartition(FENCE_END)
+        if not end or not body.strip():
+            raise AiMemoryError(f"{path} is cut short or empty; have it exported again")
+        lead_in = "Imported from a file. The repository that it tells of was the sender's."
+        return mark[2] or "Imported task", scrub(f"{lead_in}\n{body.strip()}", MOST_BYTES)
 
 
 def likely_agents(offer: Offer, task: Card) -> list[Installer]:
@@ -22321,72 +22327,6 @@ def likely_agents(offer: Offer, task: Card) -> list[Installer]:
     return others
 
 
-def likely_tasks(offer: Offer) -> list[Card]:
-    """One, if that is clear: the user's choice, the latest that was cut off, or the only one."""
-
-    def real_tasks(due: list[Card]) -> list[Card]:
-        """Without what was dropped or is finished, unless that is all."""
-        kept = [card for card in due if not card.get("cleared")] or due
-        return offer.open_among(kept) or kept
-
-    tasks = real_tasks(offer.due())
-    if (meant := offer.meant_by_continue(tasks)) and (offer.is_chosen(meant) or was_cut_off(meant)):
-        return [meant]
-    return tasks[:1] if [card for card in tasks if card["status"] != "done"] == tasks[:1] else tasks
-
-
-def launch_on_task(scope: Scope, installer: Installer, card: Card) -> int:
-    """Start an agent at work on a task. If that comes to nothing, the task is pending again."""
-
-    def whole_task(store: Store, card: Card, here: Checkout) -> str:
-        """Its handoff and its dialogue inside one fence, with nothing of any other task."""
-        handoff = handoff_text(store, [card], here, has_footer=False)
-        return without_known(with_dialogue(handoff, chain_of(store, card, None)))
-
-    store = scope.store
-    assert installer.hand_over, "start_on refuses the others"
-    program = program_of_agent(installer)
-    hooks = missing_hooks(store, installer)
-    # Hooks that need the user's trust would stop it at a question.
-    lent = lent_hooks(store, installer, hooks) if hooks and not installer.untrusted else []
-    folder = Path(store.path("local", "launch", "tasks", handoff_id(card)))
-    given = Briefing(handoff_id(card), whole_task(store, card, scope.checkout), folder)
-    began = now_ms()
-    status = 1
-    with project_lock(store, scope.id):
-        close_handoff(offer := scope.offer(), card, "launched", installer.agent.name)
-    try:
-        status = wait_for([program, *lent, *installer.hand_over(given)], given.environment)
-    finally:
-        for file in given.borrowed:
-            file.unlink(missing_ok=True)
-        if hooks and not lent:
-            record_afterwards(scope, installer, began)
-        is_taken = card["session"] in takers_in((offer := scope.offer()).ledger)
-        if not is_taken and (status or offer.left_uncommitted(card)):  # as after a login screen
-            choose_handoff(offer, card)
-    return status
-
-
-def record_afterwards(scope: Scope, installer: Installer, began: int) -> None:
-    """Without hooks, the session that has just ended is read from the agent's own record."""
-    with past_sessions([installer]) as sources:
-        for source in sources:
-            origin = source.origin() if source.changed >= began - 2000 else None
-            project = Project(scope.store, origin.cwd) if origin and origin.cwd else None
-            if project and project.id == scope.id and may_capture(project):
-                import_one(scope.store, source, dry_run=False, is_history=False)
-
-
-def stopped_at_limit(scope: Scope, installer: Installer, began: int) -> Card | None:
-    """The task that an agent which has just exited left at its limit, if it did."""
-    for card in scope.offer().due():
-        if card["agent"] == installer.agent.name and max(card["seen"], card["worked"]) >= began:
-            card = refreshed(scope.store, card)
-            return card if card["status"] == "limit" else None
-    return None
-
-
 # --- Sessions by hand: ending one, and restoring its context --------------------------------------
 
 
@@ -22400,11 +22340,6 @@ def session_or_latest(offer: Offer, wanted: str | None) -> Card:
     raise NotFound("no session has been recorded in this checkout; `sessions` lists the ids")
 
 
-def mark_ended(store: Store, card: Card) -> Card:
-    card = refreshed(store, card, work_tree_of(store, card, checkout_of(card), is_hurried=False))
-    return revise_card(store, card, lambda own: own.update({"ended": True}))
-
-
 def remove_stale_drafts(store: Store) -> None:
     """What killed writers left. No write takes an hour."""
     for folder in ("journal", "pages", "local", "backups"):
@@ -22416,9 +22351,7 @@ def remove_stale_drafts(store: Store) -> None:
 
 # --- The key-value store: keys and values in namespaces, for scripts and agents -------------------
 
-KEY_BYTES = 512
 VALUE_BYTES = 64 * 1024
-IMPORT_BYTES = 64 * 1024 * 1024
 LONGEST_TTL = 10**9  # seconds
 Instant = Annotated[int, msgspec.Meta(ge=0, le=10**13)]
 
@@ -22439,29 +22372,6 @@ class Value(msgspec.Struct):
         stored = iso_time(self.timestamp)
         value = clip_bytes(str(self.value), 200)
         return {"namespace": self.namespace, "key": self.key, "stored": stored, "value": value}
-
-
-def check_key(name: str) -> None:
-    if not name.strip() or not name.isprintable() or scrub(name, KEY_BYTES) != name:
-        raise AiMemoryError(f"a key or namespace takes 1 to {KEY_BYTES} bytes and no secret")
-
-
-def storable(key: str, value: object, namespace: str, *times: Any) -> Value:
-    """Checked and redacted. Anything but text is kept as JSON."""
-
-    def scrubbed_string(found: Match[str]) -> str:
-        """Escapes would hide a secret in a JSON string."""
-        return json.dumps(scrub(json.loads(found[0]), 4 * VALUE_BYTES), ensure_ascii=False)
-
-    check_key(key)
-    check_key(namespace)
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if len(utf8(text)) > VALUE_BYTES:
-        raise AiMemoryError(f"the value of {key!r} is over {VALUE_BYTES >> 10} KiB; use a page")
-    text = text if isinstance(value, str) else re.sub(JSON_STRING, scrubbed_string, text)
-    is_word = re.fullmatch(r"\S{6,}\s*", text) and not key.endswith("auth")
-    is_marked = is_word and without_secrets(f"{key}: {text}").startswith(f"{key}: {REDACTED}")
-    return Value(key, REDACTED if is_marked else scrub(text, 4 * VALUE_BYTES), namespace, *times)
 
 
 class Values:
@@ -22497,7 +22407,8 @@ class Values:
         return [v for v, text in texts if not v.has_expired() and all(w in text for w in wanted)]
 
     def put(self, key: str, value: object, namespace: str, ttl: int | None) -> Value:
-        stored = storable(key, value, namespace, now_ms(), now_ms() + ttl * 1000 if ttl else None)
+        expires = now_ms() + ttl * 1000 if ttl else None
+        stored = self.storable(key, value, namespace, now_ms(), expires)
         self.write([stored])
         return stored
 
@@ -22513,39 +22424,48 @@ class Values:
             append_to_log(self.store, self.scope.id, VALUE_LOG, *(stamp | e for e in entries))
         return len(values)
 
+    @staticmethod
+    def storable(key: str, value: object, namespace: str, *times: Any) -> Value:
+        """Checked and redacted. Anything but text is kept as JSON."""
 
-def exported_values(path: str, only: str) -> list[Value]:
-    """The newest value of each key in an export, of one namespace or of all."""
-    if os.path.getsize(path) > IMPORT_BYTES:
-        raise AiMemoryError(f"{path} is over the limit of {IMPORT_BYTES >> 20} MiB; split it")
-    try:
-        export = msgspec.convert(json.loads(read_file(path)), dict[str, list[Value]])
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise AiMemoryError(f"{path} is not as `memory export` writes it: {error}") from error
-    latest = {
-        (namespace, v.key): storable(v.key, v.value, namespace, v.timestamp, v.expires)
-        for namespace, values in export.items()
-        for v in sorted(values, key=lambda value: value.timestamp)
-        if only in ("", namespace) and not v.has_expired()
-    }
-    return [*latest.values()]
+        def scrubbed_string(found: Match[str]) -> str:
+            """Escapes would hide a secret in a JSON string."""
+            return json.dumps(scrub(json.loads(found[0]), 4 * VALUE_BYTES), ensure_ascii=False)
+
+        KEY_BYTES = 512
+        for name in (key, namespace):
+            if not name.strip() or not name.isprintable() or scrub(name, KEY_BYTES) != name:
+                limits = f"1 to {KEY_BYTES} bytes and no secret"
+                raise AiMemoryError(f"a key or namespace takes {limits}")
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if len(utf8(text)) > VALUE_BYTES:
+            raise AiMemoryError(f"the value of {key!r} is over {VALUE_BYTES >> 10} KiB; use a page")
+        text = text if isinstance(value, str) else re.sub(JSON_STRING, scrubbed_string, text)
+        is_word = re.fullmatch(r"\S{6,}\s*", text) and not key.endswith("auth")
+        is_marked = is_word and without_secrets(f"{key}: {text}").startswith(f"{key}: {REDACTED}")
+        kept = REDACTED if is_marked else scrub(text, 4 * VALUE_BYTES)
+        return Value(key, kept, namespace, *times)
+
+    @staticmethod
+    def read_export(path: str, only: str) -> list[Value]:
+        """The newest value of each key in an export, of one namespace or of all."""
+        IMPORT_BYTES = 64 * 1024 * 1024
+        if os.path.getsize(path) > IMPORT_BYTES:
+            raise AiMemoryError(f"{path} is over the limit of {IMPORT_BYTES >> 20} MiB; split it")
+        try:
+            export = msgspec.convert(json.loads(read_file(path)), dict[str, list[Value]])
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise AiMemoryError(f"{path} is not as `memory export` writes it: {error}") from error
+        latest = {
+            (namespace, v.key): Values.storable(v.key, v.value, namespace, v.timestamp, v.expires)
+            for namespace, values in export.items()
+            for v in sorted(values, key=lambda value: value.timestamp)
+            if only in ("", namespace) and not v.has_expired()
+        }
+        return [*latest.values()]
 
 
 # --- Metrics: what sessions did, where None means that no agent told ------------------------------
-
-ROWS_RANKED = 10
-# A list in the statistics: (its title, the field that a chart draws, what to say if it is empty).
-COUNTED_KINDS = ("command", "usage", "plan", "task", "subagent-start")
-SESSIONS_COUNTED_AHEAD = 300
-CHARTS = {
-    "agents": ("Sessions by agent", "sessions", "None."),
-    "subagents": ("Subagents by type", "runs", "None seen."),
-    "tasks": ("Tasks finished", "finished", "None."),
-    "failing_commands": ("Failing commands", "failures", "None seen."),
-    "recurring_errors": ("Recurring errors of failed commands", "times", "None seen."),
-    "slowest_commands": ("Slowest commands", "seconds", "Unknown: no agent gave a duration."),
-    "tokens_by_day": ("Tokens by day", "tokens", "Unknown: no transcript gave a count."),
-}
 
 
 def known_sum(numbers: Iterable[int | None]) -> int | None:
@@ -22593,57 +22513,26 @@ class Activity:
         return steps + [(names.get(e["task"], e["task"]), e.get("status", "")) for e in updates]
 
 
-def subagent_rows(sessions: list[Activity]) -> Iterator[Json]:
-    runs = collections.Counter((s.agent, run["type"]) for s in sessions for run in s.subagents())
-    ran = collections.Counter((s.agent, c.get("subagent")) for s in sessions for c in s.commands)
-    for (agent, role), count in runs.most_common():
-        yield {"type": role, "agent": agent, "runs": count, "commands": ran.get((agent, role))}
-
-
-def recurring_errors(failures: list[Event]) -> list[Json]:
-    causes = (line for run in failures for line in causes_in(run.get("output", "").splitlines()))
-    errors = [line for line in causes if not TOTALS.search(line)]
-    return [
-        {"error": lines[0] if len({*lines}) == 1 else form, "times": len(lines)}
-        for form, lines in grouped(errors, without_numbers).items()
-        if len(lines) > 1
-    ]
-
-
-def command_rankings(commands: list[Event]) -> Json:
-    def top_rows(records: list[Json], measure: str) -> list[Json]:
-        return sorted(records, key=lambda record: -record[measure])[:ROWS_RANKED]
-
-    failing = []
-    slow = []
-    all_failures = []
-    for text, runs in grouped(commands, lambda run: one_line(run["text"], 200)).items():
-        if failures := [run for run in runs if not run["ok"]]:
-            failing.append({"command": text, "failures": len(failures), "runs": len(runs)})
-            all_failures += failures
-        if times := [round(run["ms"]) / 1000 for run in runs if "ms" in run]:
-            slow.append({"command": text, "seconds": max(times), "runs": len(runs)})
-    return {
-        "failing_commands": top_rows(failing, "failures"),
-        "recurring_errors": top_rows(recurring_errors(all_failures), "times"),
-        "slowest_commands": top_rows(slow, "seconds"),
-    }
-
-
-def without_repeated_usage(events: list[Event]) -> list[Event]:
-    """A request keeps its highest count and its first time: Codex repeats it at the next prompt."""
+def telling_of_use(events: list[Event]) -> list[Event]:
+    """Those that statistics need, with each command judged and each request counted once."""
+    COUNTED_KINDS = ("command", "plan", "task", "subagent-start")
+    kept = [e for e in events[:-1] if e["kind"] in COUNTED_KINDS or "started" in e]
+    kept += [e for e in events[-1:] if e["kind"] != "usage"]  # it tells when the session was active
+    for event in kept:
+        if event["kind"] == "command":
+            event["ok"] = command_succeeded(event) is not False
+    # A request keeps its highest count and its first time: Codex repeats it at the next prompt.
     uses = [
         (key, n, e["at"]) for e in events if e["kind"] == "usage" for key, n in e["tokens"].items()
     ]
-    usage: list[Event] = [
-        {"kind": "usage", "tokens": {key: max(u[1] for u in own)}, "at": min(u[2] for u in own)}
-        for key, own in grouped(uses, operator.itemgetter(0)).items()
-    ]
-    return [event for event in events if event["kind"] != "usage"] + usage
+    for key, own in grouped(uses, operator.itemgetter(0)).items():
+        tokens = {key: max(n for _, n, _ in own)}
+        kept.append({"kind": "usage", "tokens": tokens, "at": min(at for _, _, at in own)})
+    return kept
 
 
 def counted_events(wiki: Wiki, card: Card) -> list[Event]:
-    """Those that statistics need. A server keeps them until the session's logs change."""
+    """What `telling_of_use` leaves. A server keeps it until the session's logs change."""
     store = wiki.store
     project = card["project"]
     name = card["session"] + ".jsonl"
@@ -22651,66 +22540,100 @@ def counted_events(wiki: Wiki, card: Card) -> list[Event]:
     stamp = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.exists, logs))]
     known = wiki.counted.get(key := f"{project}/{name}")
     if not known or known[0] != stamp:
-        known = stamp, without_repeated_usage(telling_of_use(read_events(store, card)))
+        known = stamp, telling_of_use(read_events(store, card))
         if wiki.is_on_timer:
             wiki.counted[key] = known
     return known[1]
 
 
-def telling_of_use(events: list[Event]) -> list[Event]:
-    """With each command judged once. The last event tells when the session was active."""
-    kept = [e for e in events[:-1] if e["kind"] in COUNTED_KINDS or "started" in e] + events[-1:]
-    for event in kept:
-        if event["kind"] == "command":
-            event["ok"] = command_succeeded(event) is not False
-    return kept
+class Statistics:
+    """The figures of all sessions that were active since some time."""
 
+    ROWS_RANKED = 10
+    # Each list: (its title, the field that a chart draws, what to say if it is empty).
+    CHARTS = {
+        "agents": ("Sessions by agent", "sessions", "None."),
+        "subagents": ("Subagents by type", "runs", "None seen."),
+        "tasks": ("Tasks finished", "finished", "None."),
+        "failing_commands": ("Failing commands", "failures", "None seen."),
+        "recurring_errors": ("Recurring errors of failed commands", "times", "None seen."),
+        "slowest_commands": ("Slowest commands", "seconds", "Unknown: no agent gave a duration."),
+        "tokens_by_day": ("Tokens by day", "tokens", "Unknown: no transcript gave a count."),
+    }
 
-def count_ahead(wiki: Wiki) -> None:
-    """So that a server's first statistics don't wait for every log."""
-    cards = (card for scope in all_scopes(wiki.store) for card in scope.sessions())
-    for card in sorted(cards, key=lambda card: card["worked"])[-SESSIONS_COUNTED_AHEAD:]:
-        counted_events(wiki, card)
+    def __init__(self, wiki: Wiki, scopes: list[Scope], since: int) -> None:
+        self.sessions: list[Activity] = []
+        claimed: dict[object, str] = {}
+        cards = [card for scope in scopes for card in scope.sessions()]
+        for card in sorted(cards, key=lambda card: (card["began"], card["worked"])):
+            events = counted_events(wiki, card)
+            # These are claimed too, because a fork replays them later.
+            Activity(card, [event for event in events if event["at"] < since], claimed)
+            if recent := [event for event in events if event["at"] >= since]:
+                self.sessions.append(Activity(card, recent, claimed))
 
+    def lists(self) -> Json:
+        agents = sorted(grouped(self.sessions, lambda session: session.agent).items())
+        finished = {agent: known_sum(session.finished for session in own) for agent, own in agents}
+        by_day = collections.Counter[str]()
+        for day, tokens in sorted(use for s in self.sessions for use in s.requests.values()):
+            by_day[day] += tokens
+        return {
+            "sessions": len(self.sessions),
+            "tokens": known_sum(by_day.values()),
+            "agents": [self.agent_row(*pair) for pair in agents],
+            "subagents": self.subagent_rows(),
+            "tasks": [{"agent": agent, "finished": count} for agent, count in finished.items()],
+            **self.command_rankings(),
+            "tokens_by_day": [{"day": day, "tokens": tokens} for day, tokens in by_day.items()],
+        }
 
-def activities(wiki: Wiki, scopes: list[Scope], since: int) -> Iterator[Activity]:
-    claimed: dict[object, str] = {}
-    cards = [card for scope in scopes for card in scope.sessions()]
-    for card in sorted(cards, key=lambda card: (card["began"], card["worked"])):
-        events = counted_events(wiki, card)
-        # These are claimed too, because a fork replays them later.
-        Activity(card, [event for event in events if event["at"] < since], claimed)
-        if recent := [event for event in events if event["at"] >= since]:
-            yield Activity(card, recent, claimed)
-
-
-def tokens_by_day(sessions: list[Activity]) -> dict[str, int]:
-    by_day = collections.Counter[str]()
-    for day, tokens in sorted(use for session in sessions for use in session.requests.values()):
-        by_day[day] += tokens
-    return by_day
-
-
-def usage_statistics(wiki: Wiki, scopes: list[Scope], days: int | None = None) -> Json:
+    @staticmethod
     def agent_row(agent: str, sessions: list[Activity]) -> Json:
         tokens = [session.tokens for session in sessions]
         counts = {"sessions": len(sessions), "commands": sum(len(s.commands) for s in sessions)}
         spent = {"tokens": known_sum(tokens), "sessions_without_tokens": tokens.count(None)}
         return {"agent": agent, **counts, **spent}
 
-    sessions = [*activities(wiki, scopes, now_ms() - days * DAY if days else 0)]
-    agents = sorted(grouped(sessions, lambda session: session.agent).items())
-    finished = ((agent, known_sum(session.finished for session in own)) for agent, own in agents)
-    by_day = tokens_by_day(sessions)
-    return {
-        "sessions": len(sessions),
-        "tokens": known_sum(by_day.values()),
-        "agents": [agent_row(*pair) for pair in agents],
-        "subagents": [*subagent_rows(sessions)],
-        "tasks": [{"agent": agent, "finished": count} for agent, count in finished],
-        **command_rankings([command for session in sessions for command in session.commands]),
-        "tokens_by_day": [{"day": day, "tokens": tokens} for day, tokens in by_day.items()],
-    }
+    def subagent_rows(self) -> list[Json]:
+        started = ((s.agent, run["type"]) for s in self.sessions for run in s.subagents())
+        commands = ((s.agent, c.get("subagent")) for s in self.sessions for c in s.commands)
+        ran = collections.Counter(commands)
+        return [
+            {"type": role, "agent": agent, "runs": count, "commands": ran.get((agent, role))}
+            for (agent, role), count in collections.Counter(started).most_common()
+        ]
+
+    def command_rankings(self) -> Json:
+        def top_rows(records: list[Json], measure: str) -> list[Json]:
+            return sorted(records, key=lambda record: -record[measure])[: self.ROWS_RANKED]
+
+        failing = []
+        slow = []
+        all_failures = []
+        commands = (command for session in self.sessions for command in session.commands)
+        for text, runs in grouped(commands, lambda run: one_line(run["text"], 200)).items():
+            if failures := [run for run in runs if not run["ok"]]:
+                failing.append({"command": text, "failures": len(failures), "runs": len(runs)})
+                all_failures += failures
+            if times := [round(run["ms"]) / 1000 for run in runs if "ms" in run]:
+                slow.append({"command": text, "seconds": max(times), "runs": len(runs)})
+        return {
+            "failing_commands": top_rows(failing, "failures"),
+            "recurring_errors": top_rows(self.recurring_errors(all_failures), "times"),
+            "slowest_commands": top_rows(slow, "seconds"),
+        }
+
+    @staticmethod
+    def recurring_errors(failures: list[Event]) -> list[Json]:
+        outputs = (run.get("output", "").splitlines() for run in failures)
+        causes = (line for output in outputs for line in causes_in(output))
+        errors = [line for line in causes if not TOTALS.search(line)]
+        return [
+            {"error": lines[0] if len({*lines}) == 1 else form, "times": len(lines)}
+            for form, lines in grouped(errors, without_numbers).items()
+            if len(lines) > 1
+        ]
 
 
 def number_text(value: object) -> str:
@@ -22756,16 +22679,11 @@ class Operations:
 
     @classmethod
     def on(
-        cls,
-        wiki: Wiki,
-        project: str,
-        cwd: str = "",
-        creates: bool = False,
-        caller: Card | None = None,
+        cls, wiki: Wiki, name: str, cwd: str = "", creates: bool = False, caller: Card | None = None
     ) -> Self:
         """The project of that name or id, or else the one at `cwd`."""
         wiki.store.check_format()
-        operations = cls(wiki, find_scope(wiki.store, project, cwd, creates), caller)
+        operations = cls(wiki, find_scope(wiki.store, name, cwd, creates), caller)
         operations.folder = cwd
         return operations
 
@@ -22783,10 +22701,8 @@ class Operations:
                 checkout.problem or f"capture is off in {checkout.name}, so nothing was stored"
             )
         session = self.caller.get("session", "")
-        if (
-            PrivateMarks(self.store).kind_of(agent_named(self.caller["agent"]), session)
-            == "private"
-        ):
+        agent = agent_named(self.caller["agent"])
+        if PrivateMarks(self.store).kind_of(agent, session) == "private":
             raise AiMemoryError("this session is private, so nothing was stored")
 
     def stored_words(self, text: str) -> str:
@@ -22883,7 +22799,10 @@ class Operations:
     def end_session(self, wanted: str | None, hands_over: bool) -> Json:
         scope = self.scope
         store = self.store
-        card = mark_ended(store, session_or_latest(scope.offer(), wanted))
+        card = session_or_latest(scope.offer(), wanted)
+        live = work_tree_of(store, card, checkout_of(card), is_hurried=False)
+        card = refreshed(store, card, live)
+        card = revise_card(store, card, lambda own: own.update({"ended": True}))
         if not hands_over:
             offer = scope.offer()
             with project_lock(store, scope.id):
@@ -22997,16 +22916,6 @@ class Operations:
             f"{wanted!r} matches no open task here, or several; `handoff --list` shows their ids"
         )
 
-    def export_task(self, wanted: str | None, is_full: bool) -> tuple[str, list[str]]:
-        offer = self.scope.offer()
-        due = offer.due()
-        card = due[0] if due and not wanted else session_or_latest(offer, wanted)
-        return exported_task(self.store, card, self.scope.checkout, is_full)
-
-    def import_task(self, path: str) -> Card:
-        title, text = imported_task(path)
-        return self.add_written({"kind": "written", "text": text}, title)
-
     def add_written(self, event: Event, title: str) -> Card:
         self.require_capture()
         self.require_reach(self.scope.id)
@@ -23038,6 +22947,19 @@ class Operations:
     def pages(self, condition: str = "1", *values: object) -> list[Json]:
         return self.wiki.pages(self.scope, condition, *values)
 
+    def pages_with_alias(self, alias: str) -> list[str]:
+        """Their paths. Only a page whose first passage has the alias's words can be one."""
+        words = " ".join(f'"{term}"' for term in terms_in(alias)) or '""'
+        candidates = f"""id IN (SELECT rowid >> {PASSAGE_BITS} FROM passages
+            WHERE passages MATCH ? AND rowid % {1 << PASSAGE_BITS} = 0)"""
+        paths = []
+        for page in self.pages(f"session = '' AND {candidates}", words):
+            with contextlib.suppress(NotFound):  # it was removed a moment ago
+                aliases = text_of(read_page(self.scope, page["path"]).fields.get("aliases"))
+                if folded(alias) in map(folded, aliases.splitlines()):
+                    paths.append(page["path"])
+        return paths
+
     def page(self, path: str, query: str = "") -> Page:
         """By its path, or else as the best hit for a query."""
         if not path and not query:
@@ -23058,18 +22980,6 @@ class Operations:
         if not (wanted := turns[first - 1 : last] if first else []):
             raise NotFound(f"session {session} has the turns 1 to {len(turns)}; name one of those")
         return Erasures(self.store).removed_from(redacted(whole_turns(card, wanted)))
-
-    def backlinks(self, page: Page) -> list[Json]:
-        return self.wiki.backlinks(self.scope, page)
-
-    def page_source(self, path: str) -> str:
-        """Its file's whole text, or "" if there is none."""
-        with contextlib.suppress(NotFound):
-            return page_text(find_page(self.scope, path, or_global=False)[1].read_bytes())
-        return ""
-
-    def busiest_files(self, count: int) -> list[tuple[str, int]]:
-        return self.ask(lambda index: busiest_files(index, self.scope.members, count))
 
     def write_page(self, path: str, text: str, fields: Json, as_typed: bool = False) -> str:
         """Returns its name. A field that is empty leaves the page's own as it is.
@@ -23190,11 +23100,9 @@ class Operations:
     def check_room(self, text: str, in_place_of: str = "") -> None:
         for scope in [self.scope, *(all_scopes(self.store) if self.scope.id == GLOBAL else ())]:
             told = self.wiki.memories({*scope.members, GLOBAL})
-            check_room(
-                [memory for memory in told if memory.rule and memory.id != in_place_of], text
-            )
+            check_room([m for m in told if m.rule and m.id != in_place_of], text)
 
-    def edit_memory(self, memory: Memory, text: str, is_rule: bool, is_pinned: bool) -> Report:
+    def edit_memory(self, memory: Memory, text: str, is_rule: bool, is_pinned: bool) -> None:
         revision = self.revision("edit")
         before = brief_text(memory)
         memory.text = checked_memory_text(self.store, text)
@@ -23207,7 +23115,7 @@ class Operations:
         memory.confirmed = iso_time(now_ms())
         revision.bodies[memory.project, memory.path] = memory.text
         revision.note("edited", f"{before} became {brief_text(memory)}", memory)
-        return self.carry_out(revision)
+        self.carry_out(revision)
 
     def suggestions(self) -> list[Suggestion]:
         return suggestions_for(self.store, [*{*self.scope.members, GLOBAL}], self.memories())
@@ -23260,19 +23168,18 @@ class Operations:
 
     def forget(self, wanted: str) -> Memory:
         memory = find_memory(self.wiki, self.scope, wanted)
-        if self.caller is not None and (
-            memory.stands() or (memory.project == GLOBAL and self.wall)
-        ):
+        is_out_of_reach = memory.project == GLOBAL and self.wall
+        if self.caller is not None and (memory.stands() or is_out_of_reach):
             self.leave_to_user(("forget", memory))
         self.archive_memory(memory)
         return memory
 
-    def archive_memory(self, memory: Memory) -> Report:
+    def archive_memory(self, memory: Memory) -> None:
         revision = self.revision("forget")
         for copy in self.wiki.memories([memory.project], dead_too=True):  # a sync may make two
             if copy.id == memory.id and (copy.rule <= memory.rule or self.caller is None):
                 revision.archive(copy.project, copy.path, "forgotten on request", brief_text(copy))
-        return self.carry_out(revision)
+        self.carry_out(revision)
 
     def lessons(self, wanted: str) -> tuple[str, list[Memory], list[str]]:
         """A session's id, what it taught, and what it said once that may deserve to be a rule."""
@@ -23325,11 +23232,6 @@ class Operations:
         self.reindex()
         return batch, found
 
-    def text_erasure(self, wanted: str, is_literal: bool) -> Erasure:
-        """Of a memory's text, or of these very words."""
-        texts = [wanted] if is_literal else texts_to_purge(self.wiki, self.scope, wanted)
-        return text_erasure(self.wiki, texts)
-
     def erase(self, erasure: Erasure) -> int:
         """Returns how many files held what is gone."""
         count = erasure.carry_out()
@@ -23344,11 +23246,6 @@ class Operations:
         if to_store:
             self.require_capture()
         return Values(self.scope)
-
-
-def pages_where(pages: list[Json], is_wanted: Callable[[str], bool]) -> list[Json]:
-    MOST_PAGES_BRIEFED = 24
-    return [page for page in pages if is_wanted(page["path"])][:MOST_PAGES_BRIEFED]
 
 
 # --- Declaring an operation: its command, its tool and its route come from that -------------------
@@ -23770,7 +23667,7 @@ def context_restore(
 
 def statistics_text(project: Operations, lists: Json, given: Json) -> str:
     parts = [f"{counted(lists['sessions'], 'session')}; tokens: {number_text(lists['tokens'])}"]
-    for name, (title, _, if_none) in CHARTS.items():
+    for name, (title, _, if_none) in Statistics.CHARTS.items():
         rows = [{field: number_text(value) for field, value in row.items()} for row in lists[name]]
         parts.append(f"{title}\n{entry_table(rows) or if_none}")
     return "\n\n".join(parts)
@@ -23784,13 +23681,14 @@ def memory_stats(
     days: Annotated[int | None, About("only the last so many")] = None,
 ) -> Json:
     scopes = all_scopes(project.store) if everywhere else [project.scope]
-    return usage_statistics(project.wiki, scopes, days)
+    return Statistics(project.wiki, scopes, now_ms() - days * DAY if days else 0).lists()
 
 
 @operation("counts, pinned pages and recent pages", only="tool route", route="briefing|overview")
 def memory_briefing(
     project: Operations, *, limit: Annotated[Limit, About(field="recent_pages_limit")] = 10
 ) -> Json:
+    MOST_BRIEFED = 24
     offer = project.scope.offer()
     pages = project.pages()
     cards = sessions_with_work(offer)
@@ -23803,8 +23701,8 @@ def memory_briefing(
         "activity_30d": {"sessions": sum(age < 30 * DAY for age in ages)},
         "last_observation_at": iso_time(cards[0]["worked"]) if cards else None,
         "pending_handoff_count": len(offer.due()),
-        "rules": pages_where(pages, standing.__contains__),
-        "slots": pages_where(pages, lambda path: path.startswith("_slots/")),
+        "rules": [page for page in pages if page["path"] in standing][:MOST_BRIEFED],
+        "slots": [page for page in pages if page["path"].startswith("_slots/")][:MOST_BRIEFED],
         "recent_pages": pages[:limit],
     }
 
@@ -23910,8 +23808,7 @@ def memory_read_page(
 
 
 BODY = About(
-    "its Markdown, or - to read that from stdin",
-    read=lambda text: given_text(text, PAGE_BYTES),
+    "its Markdown, or - to read that from stdin", read=lambda text: given_text(text, PAGE_BYTES)
 )
 
 
@@ -23981,17 +23878,11 @@ def report_text(report: Report) -> str:
 
 
 def memories_text(project: Operations, memories: list[Memory], given: Json) -> str:
-    rows = [
-        {
-            "id": m.id,
-            "kind": ", ".join(marks_of(m)),
-            "date": readable(m.confirmed)[:10],
-            "uses": m.uses,
-        }
-        | {"text": m.text}
-        for m in memories
-    ]
-    return entry_table(rows)
+    def row(memory: Memory) -> Json:
+        about = {"kind": ", ".join(marks_of(memory)), "date": readable(memory.confirmed)[:10]}
+        return {"id": memory.id, **about, "uses": memory.uses, "text": memory.text}
+
+    return entry_table([*map(row, memories)])
 
 
 @operation(
@@ -24116,9 +24007,8 @@ def memory_auto_improve(
     effect="adds",
 )
 def memory_reflect(project: Operations, *, answer: str = "") -> Json:
-    batch, found = project.reflect_on(
-        checked_answer(answer) if answer else None, Reader.SMALL_BATCH
-    )
+    checked = checked_answer(answer) if answer else None
+    batch, found = project.reflect_on(checked, Reader.SMALL_BATCH)
     if not found:
         return {"digest": batch.printed()}
     Reflecting(project.wiki, project.scope).announce(found)
@@ -24241,9 +24131,8 @@ def arguments_type(declared: Operation, front_end: str) -> type[msgspec.Struct]:
     for parameter in declared.parameters(front_end):
         default = msgspec.UNSET if parameter.default is None else parameter.default
         name = parameter.about.field if front_end == "tool" else ""
-        fields.append(
-            (parameter.name, parameter.type, msgspec.field(default=default, name=name or None))
-        )
+        field = msgspec.field(default=default, name=name or None)
+        fields.append((parameter.name, parameter.type, field))
     if front_end == "tool":
         fields += [("limit", Limit, declared.most)] if declared.most else []
         fields += [("project", str, ""), ("cwd", str, "")]
@@ -24265,105 +24154,114 @@ def tool_arguments(name: str) -> tuple[type[msgspec.Struct], Json]:
     return arguments, as_dict(msgspec.json.schema(arguments)["$defs"]["Arguments"])
 
 
-def list_in(text: str) -> object:
-    """Some clients send a list as its JSON, and some models one item in its place."""
-    with contextlib.suppress(ValueError):
-        if isinstance(items := json.loads(text), list):
-            return items
-    return [text] if text.strip() else []
+class Tool:
+    """An operation as a client of MCP lists it and calls it."""
 
-
-def tool_listing(name: str) -> Json:
-    """Without titles and empty defaults: each word costs the user context in every session."""
-    listed = MCP_TOOLS[name]
-    schema = tool_arguments(name)[1]
-    effect = {} if listed.effect == "reads" else {"destructiveHint": listed.effect == "removes"}
-    properties = {
-        key: {"type": "string"} | {k: v for k, v in field.items() if k != "default" or v}
-        for key, field in schema["properties"].items()
-    }
-    return {
-        "name": name,
-        "description": listed.description,
-        "inputSchema": {"type": "object", "properties": properties, "required": schema["required"]},
-        "annotations": {"readOnlyHint": not effect, **effect, "openWorldHint": False},
-    }
-
-
-def bounded(reply: Json) -> str:
-    """A reply as JSON. While it is too long, its longest list loses its last items."""
     REPLY_CHARACTERS = 24_000
-    reply = msgspec.to_builtins(reply)
-    while len(text := json.dumps(reply, ensure_ascii=False)) > REPLY_CHARACTERS:
-        lists = [value for value in reply.values() if isinstance(value, list) and value]
-        if not lists:
-            break
-        longest = max(lists, key=lambda items: len(str(items)))
-        del longest[len(longest) * 3 // 4 :]
-        reply["truncated"] = True
-    return text
+    ALIASES = {"q": "query", "search": "query", "n": "limit", "top_k": "limit"}  # the Rust tools'
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.declared = MCP_TOOLS[name]
+        self.arguments, self.schema = tool_arguments(name)
 
-def tool_reply(called: Operation, project: Operations, given: Json) -> Json:
-    if given.get("everywhere") and project.wall:
-        raise beyond_wall(project.wall)
-    answer = called.function(project, **arguments_for(called, "tool", given))
-    total = {"total": len(answer)} if called.most else {}
-    answer = answer[: given["limit"]] if called.most else answer
-    if called.reply:
-        return total | called.reply(project, answer, given)
-    return total | ({called.listed: answer} if isinstance(answer, list) else answer)
+    def listing(self) -> Json:
+        """Without titles and empty defaults: each word costs the user context in every session."""
+        effect = self.declared.effect
+        hints = {} if effect == "reads" else {"destructiveHint": effect == "removes"}
+        properties = {
+            key: {"type": "string"} | {k: v for k, v in field.items() if k != "default" or v}
+            for key, field in self.schema["properties"].items()
+        }
+        schema = {"type": "object", "properties": properties, "required": self.schema["required"]}
+        return {
+            "name": self.name,
+            "description": self.declared.description,
+            "inputSchema": schema,
+            "annotations": {"readOnlyHint": not hints, **hints, "openWorldHint": False},
+        }
 
+    def call_tool(self, wiki: Wiki, raw: Json, folder: str, caller: Card) -> str:
+        """`folder` is where the client started the server. Unless it is "", it is a wall."""
+        store = wiki.store
+        store.check_format()
+        fields = self.fields_meant(raw)
+        given = msgspec.structs.asdict(msgspec.convert(fields, self.arguments, strict=False))
+        name = GLOBAL if given.get("scope") == "global" else project_named_in(fields)
+        cwd = given["cwd"]
+        cwd = absolute_in(cwd, folder) if cwd and folder else cwd or folder
+        name = name if name or cwd or self.declared.needs_project(given) else GLOBAL
+        is_walled = folder and not store.is_on("mcp", "all_projects")
+        wall = find_scope(store, cwd=folder) if is_walled else None
+        scope = scope_within(store, wall, name, cwd, self.declared.founds(given))
+        project = Operations(wiki, scope, caller)
+        project.folder = folder
+        project.wall = wall
+        try:
+            reply = self.reply(project, given)
+        except LeftToUser as left:
+            reply = left.reply
+        about = {"project": scope.name, "project_id": scope.id}
+        return self.bounded({"notice": NOTICE, **reply, **about})
 
-def call_tool(wiki: Wiki, tool: str, raw: Json, folder: str, caller: Card) -> str:
-    """`folder` is where the client started the server. It walls the call in, unless it is ""."""
-    store = wiki.store
-    store.check_format()
-    called = MCP_TOOLS[tool]
-    arguments, schema = tool_arguments(tool)
-    aliases = {"q": "query", "search": "query", "n": "limit", "top_k": "limit"}  # the Rust tools'
-    fields = {aliases.get(key, key): value for key, value in raw.items() if value is not None}
-    if isinstance(wordings := fields.get("query"), list) and "also" in schema["properties"]:
-        fields |= {"query": text_of(wordings[:1]), "also": wordings[1:]}
-    for key, field in schema["properties"].items():
-        if field.get("type") == "array" and isinstance(fields.get(key), str):
-            fields[key] = list_in(fields[key])
-        elif key == "answer" and isinstance(fields.get(key), dict):
-            fields[key] = json.dumps(fields[key])
-    given = msgspec.structs.asdict(msgspec.convert(fields, arguments, strict=False))
-    name = GLOBAL if given.get("scope") == "global" else project_named_in(fields)
-    cwd = absolute_in(given["cwd"], folder) if given["cwd"] and folder else given["cwd"] or folder
-    name = name if name or cwd or called.needs_project(given) else GLOBAL
-    is_walled = folder and not store.is_on("mcp", "all_projects")
-    wall = find_scope(store, cwd=folder) if is_walled else None
-    project = Operations(wiki, scope_within(store, wall, name, cwd, called.founds(given)), caller)
-    project.folder = folder
-    project.wall = wall
-    try:
-        reply = tool_reply(called, project, given)
-    except LeftToUser as left:
-        reply = left.reply
-    about = {"project": project.scope.name, "project_id": project.scope.id}
-    return bounded({"notice": NOTICE, **reply, **about})
+    def fields_meant(self, raw: Json) -> Json:
+        """With the usual slips of clients and models put right."""
+        known = self.schema["properties"]
+        fields = {self.ALIASES.get(k, k): value for k, value in raw.items() if value is not None}
+        if isinstance(wordings := fields.get("query"), list) and "also" in known:
+            fields |= {"query": text_of(wordings[:1]), "also": wordings[1:]}
+        for key, field in known.items():
+            if field.get("type") == "array" and isinstance(fields.get(key), str):
+                fields[key] = self.list_in(fields[key])
+            elif key == "answer" and isinstance(fields.get(key), dict):
+                fields[key] = json.dumps(fields[key])
+        return fields
+
+    @staticmethod
+    def list_in(text: str) -> object:
+        """Some clients send a list as its JSON, and some models one item in its place."""
+        with contextlib.suppress(ValueError):
+            if isinstance(items := json.loads(text), list):
+                return items
+        return [text] if text.strip() else []
+
+    def reply(self, project: Operations, given: Json) -> Json:
+        called = self.declared
+        if given.get("everywhere") and project.wall:
+            raise beyond_wall(project.wall)
+        answer = called.function(project, **arguments_for(called, "tool", given))
+        total = {"total": len(answer)} if called.most else {}
+        answer = answer[: given["limit"]] if called.most else answer
+        if called.reply:
+            return total | called.reply(project, answer, given)
+        return total | ({called.listed: answer} if isinstance(answer, list) else answer)
+
+    def bounded(self, reply: Json) -> str:
+        """A reply as JSON. While it is too long, its longest list loses its last items."""
+        reply = msgspec.to_builtins(reply)
+        while len(text := json.dumps(reply, ensure_ascii=False)) > self.REPLY_CHARACTERS:
+            lists = [value for value in reply.values() if isinstance(value, list) and value]
+            if not lists:
+                break
+            longest = max(lists, key=lambda items: len(str(items)))
+            del longest[len(longest) * 3 // 4 :]
+            reply["truncated"] = True
+        return text
 
 
 # --- The MCP protocol: both generations, over any transport ---------------------------------------
 
-STATELESS_VERSION = "2026-07-28"
-PROGRAMS_FOLDER = lazy_pattern(
-    r"(?i)/(?:System32|SysWOW64|Program Files[^/]*|WindowsApps"
-    r"|AppData/Local/(?:Programs|Anthropic\w+)|[^/]+\.app)(?:/|\Z)"
-)
 MESSAGE_BYTES = 10 * 1024 * 1024
-
-NO_SUCH_METHOD = -32601
-INVALID_PARAMS = -32602
 
 
 class RpcError(AiMemoryError):
     def __init__(self, code: int, message: str, data: Json | None = None) -> None:
         super().__init__(message)
         self.fields = {"code": code, "message": message, **({"data": data} if data else {})}
+
+    def as_reply(self, message_id: object = None) -> Json:
+        own = message_id if isinstance(message_id, (int, str)) else None
+        return {"jsonrpc": "2.0", "id": own, "error": self.fields}
 
 
 class RpcMessage(msgspec.Struct):
@@ -24377,22 +24275,48 @@ class McpServer:
     """Answers one client. `cwd` is its folder, where that is known."""
 
     HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+    STATELESS_VERSION = "2026-07-28"
+    VERSIONS = (*HANDSHAKE_VERSIONS, STATELESS_VERSION)
     META = "io.modelcontextprotocol/"
     SERVER_INFO = {"name": "ai-memory", "version": __version__}
+    ABOUT = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
     PARSE_ERROR = -32700
     INVALID_REQUEST = -32600
+    NO_SUCH_METHOD = -32601
+    INVALID_PARAMS = -32602
     HEADER_MISMATCH = -32020
     UNSUPPORTED_VERSION = -32022
+    PROGRAMS_FOLDER = lazy_pattern(
+        r"(?i)/(?:System32|SysWOW64|Program Files[^/]*|WindowsApps"
+        r"|AppData/Local/(?:Programs|Anthropic\w+)|[^/]+\.app)(?:/|\Z)"
+    )
 
-    def __init__(
-        self, wiki: Wiki, cwd: str, headers: dict[str, str] | None = None, tools: Sequence[str] = ()
-    ) -> None:
-        """`tools` are those to list, if not all. Any can be called."""
-        self.tools = tools or [*MCP_TOOLS]
+    def __init__(self, wiki: Wiki, cwd: str = "", headers: dict[str, str] | None = None) -> None:
+        self.tools = [*MCP_TOOLS]  # those to list. Any can be called
         self.wiki = wiki
         self.cwd = cwd
         self.headers = headers
         self.client = ""
+
+    def serve_stdio(self, tools: list[str]) -> None:
+        self.tools = tools
+        if self.may_be_project(folder := real_path(os.getcwd())):
+            self.cwd = folder
+        while rest := (line := sys.stdin.buffer.readline(MESSAGE_BYTES + 1)):
+            while len(rest) > MESSAGE_BYTES and not rest.endswith(b"\n"):  # too long: skip its rest
+                rest = sys.stdin.buffer.readline(MESSAGE_BYTES + 1)
+            if line.strip() and (reply := self.answer_bytes(line)) is not None:
+                sys.stdout.buffer.write(json_line(reply))
+                sys.stdout.buffer.flush()
+
+    def may_be_project(self, folder: str) -> bool:
+        """A desktop client starts servers at home, at the root, in System32 or beside itself."""
+        store = self.wiki.store
+        if folder in (home_folder(), os.path.dirname(folder)):
+            return False
+        if any(find_roots(folder)) or writers_of(store, Project(store, folder).id):
+            return True
+        return os.access(folder, os.W_OK) and not self.PROGRAMS_FOLDER.search(slashed(folder))
 
     def answer_bytes(self, data: bytes) -> object:
         """The reply to a message or a batch of them, or None if there is to be none."""
@@ -24403,8 +24327,7 @@ class McpServer:
             if isinstance(parsed, list) and len(parsed) > 100:
                 raise ValueError("a batch has at most 100 messages")
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            problem = RpcError(self.PARSE_ERROR, cause_of(error)).fields
-            return {"jsonrpc": "2.0", "id": None, "error": problem}
+            return RpcError(self.PARSE_ERROR, cause_of(error)).as_reply()
         if isinstance(parsed, list) and parsed:  # protocols before 2025-06-18
             return [*filter(None, map(self.answer, parsed))] or None
         return self.answer(parsed)
@@ -24415,17 +24338,14 @@ class McpServer:
         try:
             message = msgspec.convert(parsed, RpcMessage)
         except msgspec.ValidationError as error:
-            problem = RpcError(self.INVALID_REQUEST, str(error)).fields
-            given = as_dict(parsed).get("id")
-            own = given if isinstance(given, (int, str)) else None
-            return {"jsonrpc": "2.0", "id": own, "error": problem}
+            return RpcError(self.INVALID_REQUEST, str(error)).as_reply(as_dict(parsed).get("id"))
         if message.id is None:
             return None  # a notification
         try:
-            outcome = {"result": self.result(message.method, message.params or {})}
+            result = self.result(message.method, message.params or {})
         except RpcError as error:
-            outcome = {"error": error.fields}
-        return {"jsonrpc": "2.0", "id": message.id, **outcome}
+            return error.as_reply(message.id)
+        return {"jsonrpc": "2.0", "id": message.id, "result": result}
 
     def result(self, method: str, params: Json) -> Json:
         meta = as_dict(params.get("_meta"))
@@ -24435,14 +24355,11 @@ class McpServer:
         self.check_headers(version, method, params)
         if not version:
             return self.handshake_result(method, params)
-        self.check_version(version, [STATELESS_VERSION])
+        self.check_version(version, [self.STATELESS_VERSION])
         if self.META + "clientCapabilities" not in meta:
-            raise RpcError(INVALID_PARAMS, f"_meta lacks {self.META}clientCapabilities")
+            raise RpcError(self.INVALID_PARAMS, f"_meta lacks {self.META}clientCapabilities")
         if method == "server/discover":
-            result = {
-                "supportedVersions": [*self.HANDSHAKE_VERSIONS, STATELESS_VERSION],
-                **self.about(),
-            }
+            result = {"supportedVersions": self.VERSIONS, **self.ABOUT}
         else:
             result = self.tool_result(method, params)
         caching = {} if method == "tools/call" else {"ttlMs": 3_600_000, "cacheScope": "public"}
@@ -24453,7 +24370,7 @@ class McpServer:
         if self.headers is None:
             return
         stated = self.headers.get("mcp-protocol-version", "")
-        if version or stated == STATELESS_VERSION:
+        if version or stated == self.STATELESS_VERSION:
             expected = {"mcp-protocol-version": version, "mcp-method": method}
             expected |= {"mcp-name": first_text(params, "name")} if method == "tools/call" else {}
             for header, value in expected.items():
@@ -24463,34 +24380,29 @@ class McpServer:
         elif stated and method != "initialize":
             self.check_version(stated, self.HANDSHAKE_VERSIONS)
 
-    def about(self) -> Json:
-        return {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
-
     def handshake_result(self, method: str, params: Json) -> Json:
         if method == "initialize":
             wanted = params.get("protocolVersion")
             version = wanted if wanted in self.HANDSHAKE_VERSIONS else self.HANDSHAKE_VERSIONS[-1]
-            return {"protocolVersion": version, "serverInfo": self.SERVER_INFO, **self.about()}
+            return {"protocolVersion": version, "serverInfo": self.SERVER_INFO, **self.ABOUT}
         return {} if method == "ping" else self.tool_result(method, params)
 
     def tool_result(self, method: str, params: Json) -> Json:
         if method == "tools/list":
-            return {"tools": [*map(tool_listing, self.tools)]}
+            return {"tools": [Tool(name).listing() for name in self.tools]}
         if method != "tools/call":
-            raise RpcError(NO_SUCH_METHOD, f"there is no method {one_line(method, 80)}")
+            raise RpcError(self.NO_SUCH_METHOD, f"there is no method {one_line(method, 80)}")
         name = first_text(params, "name")
         if name not in MCP_TOOLS:
-            raise RpcError(INVALID_PARAMS, f"there is no tool {one_line(name, 80)}")
+            raise RpcError(self.INVALID_PARAMS, f"there is no tool {one_line(name, 80)}")
+        arguments = as_dict(params.get("arguments"))
+        is_error = False
         try:
-            arguments = as_dict(params.get("arguments"))
-            caller = self.caller(params)
-            text = call_tool(self.wiki, name, arguments, self.cwd, caller)
+            text = Tool(name).call_tool(self.wiki, arguments, self.cwd, self.caller(params))
         except Exception as error:  # no call may end the server
-            return {
-                "content": [{"type": "text", "text": one_line(cause_of(error), 1000)}],
-                "isError": True,
-            }
-        return {"content": [{"type": "text", "text": text}], "isError": False}
+            text = one_line(cause_of(error), 1000)
+            is_error = True
+        return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
     def caller(self, params: Json) -> Card:
         """Enough of the calling session's card that it is never handed its own work."""
@@ -24502,33 +24414,9 @@ class McpServer:
 
     def check_version(self, version: str, known: Sequence[str]) -> None:
         if version not in known:
-            data = {
-                "requested": version,
-                "supported": [*self.HANDSHAKE_VERSIONS, STATELESS_VERSION],
-            }
-            raise RpcError(
-                self.UNSUPPORTED_VERSION, f"protocol version {version} is not supported", data
-            )
-
-
-def may_be_project(store: Store, folder: str) -> bool:
-    """A desktop client starts its servers at home, at the root, in System32 or beside itself."""
-    if folder in (home_folder(), os.path.dirname(folder)):
-        return False
-    if any(find_roots(folder)) or writers_of(store, Project(store, folder).id):
-        return True
-    return os.access(folder, os.W_OK) and not PROGRAMS_FOLDER.search(slashed(folder))
-
-
-def serve_stdio(store: Store, tools: Sequence[str] = ()) -> None:
-    folder = real_path(os.getcwd())
-    server = McpServer(Wiki(store), folder if may_be_project(store, folder) else "", tools=tools)
-    while rest := (line := sys.stdin.buffer.readline(MESSAGE_BYTES + 1)):
-        while len(rest) > MESSAGE_BYTES and not rest.endswith(b"\n"):  # too long: skip its rest
-            rest = sys.stdin.buffer.readline(MESSAGE_BYTES + 1)
-        if line.strip() and (reply := server.answer_bytes(line)) is not None:
-            sys.stdout.buffer.write(json_line(reply))
-            sys.stdout.buffer.flush()
+            data = {"requested": version, "supported": self.VERSIONS}
+            message = f"protocol version {version} is not supported"
+            raise RpcError(self.UNSUPPORTED_VERSION, message, data)
 
 
 # --- HTML: elements in which text stays text ------------------------------------------------------
@@ -24684,7 +24572,7 @@ def dim_line(*parts: object) -> Html:
     return element("p.dim", ((" · " if n else "", part) for n, part in enumerate(shown)))
 
 
-def row_list(items: Iterable[object], if_none: str) -> Html:
+def row_list(items: Iterable[object], if_none: str = "") -> Html:
     return element("ul.rows", items) if (items := [*items]) else element("p.dim", if_none)
 
 
@@ -24692,27 +24580,44 @@ def folded_away(label: object, *content: object, is_open: bool = False) -> Html:
     return element("details", element("summary", label), content, open=is_open)
 
 
-def post_form(address: str, label: str, /, *fields: object, **hidden: str | list[str]) -> Html:
-    inputs = (
+def alert(problem: object) -> Html:
+    return element("p.card problem", problem, role="alert")
+
+
+def hidden_fields(**fields: str | list[str]) -> Html:
+    return joined_html(
         element("input", type="hidden", name=name, value=value)
-        for name, values in hidden.items()
+        for name, values in fields.items()
         for value in ([values] if isinstance(values, str) else values)
     )
-    return element("form", fields, inputs, element("button", label), method="post", action=address)
+
+
+def post_form(address: str, label: str, /, *fields: object, **hidden: str | list[str]) -> Html:
+    content = fields, hidden_fields(**hidden), element("button", label)
+    return element("form", content, method="post", action=address)
+
+
+def line_box(name: str, label: str, /, **attributes: str | bool) -> Html:
+    return element("input", name=name, aria_label=label, **attributes)
 
 
 def text_box(label: str, text: str = "", rows: int = 3, **attributes: str | bool) -> Html:
     return element("textarea", text, name="text", rows=str(rows), aria_label=label, **attributes)
 
 
-def check_box(name: str, label: str, is_checked: bool = False, value: str = "on") -> Html:
-    box = element("input", type="checkbox", name=name, value=value, checked=is_checked)
+def check_box(name: str, label: str, is_checked: bool = False) -> Html:
+    box = element("input", type="checkbox", name=name, value="on", checked=is_checked)
     return element("label", box, " ", element("span", label))
 
 
 def to_copy(command: str) -> Html:
     button = element("button", "Copy", type="button", data_copy=command, hidden=True)
     return element("div.line", element("code", command), button)
+
+
+def with_code(text: str) -> Html:
+    parts = re.split("`([^`]+)`", text)
+    return joined_html(element("code", part) if n % 2 else part for n, part in enumerate(parts))
 
 
 def highlighted(text: str, terms: list[str]) -> Html:
@@ -24737,96 +24642,95 @@ def heading_id(text: str) -> str:
     return "-".join(re.findall(r"\w+", text.lower()))
 
 
-def parse_wiki_link(state: Any, is_silent: bool) -> bool:
-    """A rule for markdown-it, so that code in any form stays as it was written."""
-    start = state.pos + state.src.startswith("![[", state.pos)
-    found = state.src.startswith("[[", start) and re.compile(WIKI_LINK).match(state.src, start)
-    if not found or not state.env["page_link"] or found.end() > state.posMax:
-        return False
-    if not is_silent:
-        state.push("wiki_link", "", 0).content = found[0][2:-2]
-    state.pos = found.end()
-    return True
+class Article:
+    """Draws Markdown, with no HTML or images of its own."""
 
+    def __init__(self, terms: list[str], page_link: Callable[[str], Json] | None = None) -> None:
+        """`terms` are highlighted, and `page_link` gives the attributes of a link to a page."""
+        self.terms = terms
+        self.page_link = page_link
 
-def render_token(_: object, tokens: list[Any], number: int, options: object, env: Json) -> str:
-    token = tokens[number]
-    if token.type == "wiki_link":
-        target, _, label = token.content.partition("|")
-        if re.search(r"(?i)\.(?:png|jpe?g|gif|svg|webp)\Z", target):
-            return element("span.dim", f"(image: {target})")
-        return element("a", label or target, **env["page_link"](target.rstrip("\\").strip()))
-    if token.type == "image":  # it is never fetched
-        return element("span.dim", f"(image: {token.content or token.attrs['src']})")
-    if token.type == "text":
-        return with_marks_drawn(token.content, env["terms"], is_first=not number)
-    code = element("code", highlighted(token.content, env["terms"]))
-    if token.type == "code_inline":
-        return code
-    if "id" in token.attrs and "<mark>" in code:
-        return element("pre", as_hit(code))
-    return element("pre", code, id=token.attrs.get("id", False))
+    def rendered(self, body: str, hit_line: int = -1) -> Html:
+        markdown = markdown_parser()
+        env = {"article": self}
+        tokens = markdown.parse(body, env)
+        for token, following in itertools.pairwise(tokens):
+            if token.type == "heading_open" and self.page_link:
+                token.attrs["id"] = heading_id(following.content)
+            elif alignment := token.attrs.pop("style", ""):  # which the content policy forbids
+                token.attrs["align"] = alignment.partition(":")[2]
+            for child in following.children or ():
+                if child.type == "link_open" and not re.match(r"[a-z]+:|#", child.attrs["href"]):
+                    self.redirect_link(child.attrs)
+        blocks = [t for t in tokens if t.map and t.tag and not t.hidden and t.map[0] <= hit_line]
+        if blocks:
+            blocks[-1].attrs["id"] = "hit"
+        return element("article", Html(markdown.renderer.render(tokens, markdown.options, env)))
 
+    def redirect_link(self, attributes: Json) -> None:
+        """A relative link leads to a page, or in a conversation to nowhere."""
+        target = unquote(attributes.pop("href"))
+        attributes |= self.page_link(target) if self.page_link else {}
 
-def with_marks_drawn(text: str, terms: list[str], is_first: bool) -> Html:
-    """A task's box, a callout's kind and a footnote's number, as editors show them."""
-    opening: object = ""
-    if is_first and (found := re.match(r"\[([ xX])\] |\[!(\w+)\][+-]?", text)):
-        box = "☐ " if found[1] == " " else "☑ "
-        opening = element("strong", f"{found[2].title()}:") if found[2] else box
-        text = text[found.end() :]
-    parts = enumerate(re.split(r"\[\^([\w-]+)\]:?", text))
-    return joined_html(
-        opening, (element("sup", part) if n % 2 else highlighted(part, terms) for n, part in parts)
-    )
+    @staticmethod
+    def parse_wiki_link(state: Any, is_silent: bool) -> bool:
+        """A rule for markdown-it, so that code in any form stays as it was written."""
+        start = state.pos + state.src.startswith("![[", state.pos)
+        found = state.src.startswith("[[", start) and re.compile(WIKI_LINK).match(state.src, start)
+        if not found or not state.env["article"].page_link or found.end() > state.posMax:
+            return False
+        if not is_silent:
+            state.push("wiki_link", "", 0).content = found[0][2:-2]
+        state.pos = found.end()
+        return True
+
+    def drawn(self, token: Any, is_first: bool) -> Html:
+        if token.type == "wiki_link" and self.page_link:
+            target, _, label = token.content.partition("|")
+            if re.search(r"(?i)\.(?:png|jpe?g|gif|svg|webp)\Z", target):
+                return element("span.dim", f"(image: {target})")
+            return element("a", label or target, **self.page_link(target.rstrip("\\").strip()))
+        if token.type == "image":  # it is never fetched
+            return element("span.dim", f"(image: {token.content or token.attrs['src']})")
+        if token.type == "text":
+            return self.with_marks_drawn(token.content, is_first)
+        code = element("code", highlighted(token.content, self.terms))
+        if token.type == "code_inline":
+            return code
+        if "id" in token.attrs and "<mark>" in code:
+            return element("pre", as_hit(code))
+        return element("pre", code, id=token.attrs.get("id", False))
+
+    def with_marks_drawn(self, text: str, is_first: bool) -> Html:
+        """A task's box, a callout's kind and a footnote's number, as editors show them."""
+        opening: object = ""
+        if is_first and (found := re.match(r"\[([ xX])\] |\[!(\w+)\][+-]?", text)):
+            box = "☐ " if found[1] == " " else "☑ "
+            opening = element("strong", f"{found[2].title()}:") if found[2] else box
+            text = text[found.end() :]
+        parts = enumerate(re.split(r"\[\^([\w-]+)\]:?", text))
+        drawn = (element("sup", p) if n % 2 else highlighted(p, self.terms) for n, p in parts)
+        return joined_html(opening, drawn)
 
 
 @functools.cache
 def markdown_parser() -> Any:
     import markdown_it
 
+    def render(_: object, tokens: list[Any], number: int, options: object, env: Json) -> Any:
+        return env["article"].drawn(tokens[number], is_first=not number)
+
     markdown = markdown_it.MarkdownIt("commonmark", {"html": False, "breaks": True})
     markdown.enable(["table", "strikethrough"])
-    markdown.inline.ruler.before("link", "wiki_link", parse_wiki_link)
+    markdown.inline.ruler.before("link", "wiki_link", Article.parse_wiki_link)
     for kind in ("wiki_link", "image", "text", "code_inline", "code_block", "fence"):
-        markdown.add_render_rule(kind, render_token)
+        markdown.add_render_rule(kind, render)
     return markdown
-
-
-def rendered(
-    body: str,
-    terms: Sequence[str] = (),
-    page_link: Callable[[str], Json] | None = None,
-    hit_line: int = -1,
-) -> Html:
-    """Markdown with no HTML or images of its own. `page_link` gives a link's attributes."""
-
-    def redirect_link(attributes: Json, page_link: Callable[[str], Json] | None) -> None:
-        """A relative link leads to a page, or in a conversation to nowhere."""
-        if not re.match(r"[a-z]+:|#", attributes["href"]):
-            target = unquote(attributes.pop("href"))
-            attributes |= page_link(target) if page_link else {}
-
-    markdown = markdown_parser()
-    env = {"terms": terms, "page_link": page_link}
-    tokens = markdown.parse(body, env)
-    for token, following in itertools.pairwise(tokens):
-        if token.type == "heading_open" and page_link:
-            token.attrs["id"] = heading_id(following.content)
-        elif alignment := token.attrs.pop("style", ""):  # which the content policy forbids
-            token.attrs["align"] = alignment.partition(":")[2]
-        for opening in (child for child in following.children or () if child.type == "link_open"):
-            redirect_link(opening.attrs, page_link)
-    blocks = [t for t in tokens if t.map and t.tag and not t.hidden and t.map[0] <= hit_line]
-    if blocks:
-        blocks[-1].attrs["id"] = "hit"
-    return element("article", Html(markdown.renderer.render(tokens, markdown.options, env)))
 
 
 # --- The web page: what every view has around it --------------------------------------------------
 
 ROWS_SHOWN = 50
-HITS_SHOWN = 15  # at first: each one's page is read
 FILTER_FIELDS = ("since", "until", "file", "branch", "agent")
 View = tuple[str, object]  # its title and its content
 
@@ -24866,7 +24770,10 @@ def page_row(project: str, page: Json) -> Html:
 
 
 class Site:
-    """One request's view of the store, and of a project if its address names one."""
+    """One request's view of the store, and of a project if its address names one.
+
+    Each subclass is one view. Its method `view` gets the rest of the address.
+    """
 
     def __init__(self, wiki: Wiki, project: Operations | None, query: dict[str, str]) -> None:
         self.wiki = wiki
@@ -24874,9 +24781,10 @@ class Site:
         self.chosen = project.scope if project else None
         self.project = project or Operations(wiki, Scope(self.store, Checkout(GLOBAL, GLOBAL)))
         self.query = query
-        words = query.get("q", "")[:QUERY_CHARACTERS]
-        forms = (other_forms(word) for word in words.split()[:20] if not word.isascii())
-        self.terms = query_terms(words)[:MOST_QUERY_TERMS] + [f"{form}*" for form in forms if form]
+        self.words = query.get("q", "")[:QUERY_CHARACTERS]
+        forms = (other_forms(word) for word in self.words.split()[:20] if not word.isascii())
+        self.terms = query_terms(self.words)[:MOST_QUERY_TERMS]
+        self.terms += [f"{form}*" for form in forms if form]
 
     def address(self, /, *rest: str, **query: object) -> str:
         return project_address(self.project.scope.id, *rest, **query)
@@ -24890,34 +24798,53 @@ class Site:
         address = self.address("s", session, turn=turn, q=one_line(quoted, FEW_LINES))
         return link(f"“{one_line(quoted, FEW_LINES)}”", f"{address}#hit")
 
+    def why_link(self, path: str) -> Html:
+        return link(path, self.address("why", path=path))
+
     def number(self, name: str) -> int:
         given = self.query.get(name, "")
         return int(given) if given.isdecimal() and len(given) < 9 else 0
 
-    def paged(
-        self, items: Sequence[Any], row: Callable[[Any], Html], if_none: str, name: str
-    ) -> Html:
-        start = self.number(name)
+    def paged(self, items: Sequence[Any], row: Callable[..., Html], if_none: str, key: str) -> Html:
+        """`key` names the list, in the query and as an anchor."""
+        start = self.number(key)
         steps = {"Previous": start - ROWS_SHOWN, "Next": start + ROWS_SHOWN}
         links = [
-            link(label, with_query("", **self.query | {name: str(first)}) + f"#{name}")
+            link(label, with_query("", **self.query | {key: str(first)}) + f"#{key}")
             for label, first in steps.items()
             if 0 <= first < len(items)
         ]
         shown = items[start : start + ROWS_SHOWN]
-        place = links and dim_line(
-            f"{start + 1:,} to {start + len(shown):,} of {len(items):,}", *links
-        )
-        return element("div", row_list(map(row, shown), if_none), place, id=name)
+        place = f"{start + 1:,} to {start + len(shown):,} of {len(items):,}"
+        paging = links and dim_line(place, *links)
+        return element("div", row_list(map(row, shown), if_none), paging, id=key)
+
+    def handoff_chains(self, ledger: Ledger) -> dict[str, list[object]]:
+        """For each session, whose work it took, who took its own, and whether it was closed."""
+        chains: dict[str, list[object]] = collections.defaultdict(list)
+        takers = takers_in(ledger)
+        for key in ledger.closed.keys() & ledger.cards.keys():
+            is_waiting = ledger.worked(card := ledger.cards[key]) > ledger.delivered.get(key, 0)
+            if not is_waiting and fate_of(ledger, card, takers.get(key))[0] == "cancelled":
+                chains[handoff_id(card)].append("closed")
+        for key, taker in takers.items():
+            if source := ledger.cards.get(key):
+                pairs = ((taker, "continues ", source), (source, "continued by ", taker))
+                for own, words, other in pairs:
+                    address = self.address("s", handoff_id(other))
+                    name = link(agent_named(other["agent"]).title, address)
+                    chains[handoff_id(own)].append((words, name))
+        return chains
+
+    def undo_form(self, report: Report) -> Html:
+        return post_form(self.address("memories", "undo", report.id), "Undo")
 
     def banner(self) -> Html:
         scope = self.chosen
         label = f"Search {scope.name if scope else 'all projects'}"
         words = self.query.get("q", "")
-        box = element(
-            "input", type="search", name="q", value=words, placeholder=label, aria_label=label
-        )
-        within = scope and element("input", type="hidden", name="project", value=scope.id)
+        box = line_box("q", label, type="search", value=words, placeholder=label)
+        fields = box, scope and hidden_fields(project=scope.id), element("button", "Search")
         parts = {"Memories": "memories", "Pages": "pages", "Statistics": "stats"}
         return element(
             "header",
@@ -24926,14 +24853,7 @@ class Site:
             scope and link(scope.name, self.address()),
             scope and [link(title, self.address(part)) for title, part in parts.items()],
             link("Health", "/web/health"),
-            element(
-                "form",
-                box,
-                within,
-                element("button", "Search"),
-                action="/web/search",
-                role="search",
-            ),
+            element("form", fields, action="/web/search", role="search"),
         )
 
 
@@ -24946,13 +24866,11 @@ def web_document(banner: object, view: View, done: Done | None = None) -> str:
         element("link", rel="stylesheet", href="/web/style.css"),
         element("script", src="/web/script.js", defer=True),
     )
-    said = done and element(
-        "div.card done line", element("span", done.text), done.undo, role="status"
-    )
+    news = done and (element("span", done.text), done.undo)
+    said = news and element("div.card done line", news, role="status")
     body = banner, element("main", said, element("h1", title), content, id="main")
-    return "<!doctype html>" + element(
-        "html", element("head", head), element("body", body), lang="en"
-    )
+    whole = element("html", element("head", head), element("body", body), lang="en")
+    return f"<!doctype html>{whole}"
 
 
 # --- Views of the work: what is open, what was done, and why a file is as it is -------------------
@@ -24966,61 +24884,6 @@ def why_stopped(card: Card) -> str:
     return state_words(card)
 
 
-def task_heading(store: Store, project: str, card: Card, *more: object) -> Html:
-    title = link(
-        card.get("title") or "Untitled task", project_address(project, "handoff", handoff_id(card))
-    )
-    state = element("span.warning" if is_unfinished(card) else "span", why_stopped(card))
-    folder = checkout_folder(store, card["place"])
-    about = dim_line(*more, state, age_of(card["worked"]), folder, card.get("branch"))
-    return joined_html(element("h3", agent_tag(card["agent"]), title), about)
-
-
-def first_step(store: Store) -> Html:
-    if not installers_for(None):
-        advice = "No agent was found on this machine. Install one, such as Claude Code, and run:"
-        return joined_html(element("p", advice), to_copy(typed_command("init", store)))
-    if any(installer.our_hooks() for installer in INSTALLERS.values()):
-        advice = "Give an agent a task, and it will show here."
-        return joined_html(
-            element("p", advice, " To bring in the sessions that your agents already have:"),
-            to_copy(typed_command("import sessions", store)),
-        )
-    advice = "No agent has our hooks yet, so nothing is recorded. To install them:"
-    return joined_html(element("p", advice), to_copy(typed_command("install-hooks --apply", store)))
-
-
-def broken_hooks(store: Store) -> Iterator[Html]:
-    for installer in installers_for(None):
-        if problem := Doctor(store).problem_of(installer):
-            said = f"{installer.agent.title}'s hooks are broken: {problem}. "
-            yield element("p.card problem", said, link("See Health", "/web/health"))
-
-
-def home_view(site: Site) -> View:
-    def project_row(project: Json) -> Html:
-        counts = f"{counted(project['sessions'], 'session')}, {counted(project['pages'], 'page')}"
-        last = project["last_active"] and age_of(parse_time(project["last_active"]))
-        about = dim_line(*project["folders"][:1], counts, last)
-        return element("li", link(project["name"], project_address(project["id"])), about)
-
-    if not (projects := project_entries(site.wiki)):
-        advice = element("div.card", first_step(site.store))
-        return "Nothing is recorded yet", (broken_hooks(site.store), advice)
-    tasks = open_everywhere(site.store)
-    rows = (task_card(offer, card, is_at_home=True) for offer, card in tasks[:TASKS_AT_HOME])
-    more = len(tasks) > TASKS_AT_HOME and dim_line(
-        f"{len(tasks) - TASKS_AT_HOME} more, in their projects"
-    )
-    return "Unfinished", (
-        broken_hooks(site.store),
-        row_list(rows, "No task is unfinished."),
-        more,
-        element("h2", "Projects", id="projects"),
-        row_list(map(project_row, projects), ""),
-    )
-
-
 class Onlooker(Session):
     """A session that is only imagined, to see what a real one would be told. It stores nothing."""
 
@@ -25028,244 +24891,266 @@ class Onlooker(Session):
         CardFold.__init__(self, store, {"session": "", "agent": agent.name})
         self.wants_maintain = False
 
-
-def imagined_delivery(store: Store, checkout: Checkout, agent: Agent) -> Delivery | None:
-    """None where that checkout is not on this machine."""
-    if not isinstance(project := local_checkout(store, checkout), Project):
-        return None
-    return Delivery(Onlooker(store, agent), project, consumes=False)
-
-
-def told_at_start(store: Store, card: Card, agent: Agent) -> str | None:
-    """By the hook's own code: what a new session in that task's folder is told now."""
-    delivery = imagined_delivery(store, checkout_of(card), agent)
-    return without_known(Telling(delivery).at_start()) if delivery else None
+    def telling(self, checkout: Checkout) -> Telling | None:
+        """None where that checkout is not on this machine."""
+        if not isinstance(project := local_checkout(self.store, checkout), Project):
+            return None
+        return Telling(Delivery(self, project, consumes=False))
 
 
-def next_agent(card: Card) -> Agent:
-    others = (own.agent for own in installers_for(None) if own.agent.name != card["agent"])
-    return next(others, CODEX if card["agent"] == CLAUDE_CODE.name else CLAUDE_CODE)
+class WebTask:
+    """One task, as the views show it and as their forms know it."""
 
+    def __init__(self, offer: Offer, card: Card) -> None:
+        self.store = offer.store
+        self.offer = offer
+        self.card = card
+        self.id = handoff_id(card)
+        self.address = functools.partial(project_address, offer.project.id)
+        self.delivery, self.taker = delivery_of(offer, card, takers_in(offer.ledger))
 
-def is_next(offer: Offer, card: Card) -> bool:
-    """Whether it is what "continue" means in its own checkout."""
-    there = Offer(offer.store, checkout_of(card), offer.ledger, {})
-    there.changes = offer.changes
-    there.holders.clear()
-    return there.meant_by_continue(there.due()) is card
+    def state(self) -> str:
+        """What a form was made from: the work, what became of it, and the note."""
+        return f"{self.card['worked']} {self.delivery} {own_note(self.store, self.card)['id']}"
 
+    def note(self) -> str:
+        return "\n\n".join(notes_in_force(chain_of(self.store, self.card, 1)))
 
-def delivery_words(offer: Offer, card: Card) -> object:
-    delivery, by = delivery_of(offer, card, takers_in(offer.ledger))
-    for other in offer.ledger.cards.values() if by else ():
-        if handoff_id(other) == by:
-            name = agent_named(other["agent"]).title
-            address = project_address(offer.project.id, "s", by)
-            return f"{delivery} by ", link(name, address) if has_work(other) else name
-    if delivery == "pending":
-        return "goes next" if is_next(offer, card) else "waits until it is named or chosen"
-    return (
-        f"{delivery} by {agent_named(by).title}" if by else delivery.replace("cancelled", "closed")
-    )
+    def is_next(self) -> bool:
+        """Whether it is what "continue" means in its own checkout."""
+        there = Offer(self.store, checkout_of(self.card), self.offer.ledger, {})
+        there.changes = self.offer.changes
+        there.holders.clear()
+        return there.meant_by_continue(there.due()) is self.card
 
+    def next_agent(self) -> Agent:
+        last = self.card["agent"]
+        others = (own.agent for own in installers_for(None) if own.agent.name != last)
+        return next(others, CODEX if last == CLAUDE_CODE.name else CLAUDE_CODE)
 
-def task_form(offer: Offer, card: Card, action: str, label: str, *fields: object) -> Html:
-    address = project_address(offer.project.id, "handoff", handoff_id(card), action)
-    return post_form(address, label, *fields, seen=handoff_state(offer, card))
+    def told_at_start(self, agent: Agent) -> str | None:
+        """By the hook's own code: what a new session in its folder is told now."""
+        telling = Onlooker(self.store, agent).telling(checkout_of(self.card))
+        return without_known(telling.at_start()) if telling else None
 
+    def delivery_words(self) -> object:
+        for other in self.offer.ledger.cards.values() if self.taker else ():
+            if handoff_id(other) == self.taker:
+                name = agent_named(other["agent"]).title
+                address = self.address("s", self.taker)
+                return f"{self.delivery} by ", link(name, address) if has_work(other) else name
+        if self.delivery == "pending":
+            return "goes next" if self.is_next() else "waits until it is named or chosen"
+        if self.taker:
+            return f"{self.delivery} by {agent_named(self.taker).title}"
+        return self.delivery.replace("cancelled", "closed")
 
-def task_card(offer: Offer, card: Card, is_at_home: bool = False) -> Html:
-    project = offer.project
-    name = is_at_home and link(project.name, project_address(project.id))
-    state = element("strong", delivery_words(offer, card))
-    heading = task_heading(offer.store, project.id, card, name, state)
-    if not offer.is_untaken(card) or offer.is_expired(card):
-        return element("li", heading, task_form(offer, card, "use", "Open it again"))
-    actions = element(
-        "div.line",
-        not is_next(offer, card) and task_form(offer, card, "use", "Give this one next"),
-        task_form(offer, card, "cancel", "Close it"),
-    )
-    command = to_copy(typed_command(f"continue {handoff_id(card)}", offer.store))
-    return element("li", heading, command, actions)
+    def form(self, action: str, label: str, *fields: object) -> Html:
+        address = self.address("handoff", self.id, action)
+        return post_form(address, label, *fields, seen=self.state())
 
-
-def work_row(site: Site, entry: LogEntry, chains: dict[str, list[object]]) -> Html:
-    title = link(with_code(entry.title), site.turn_address(entry.session, entry.turns[0]))
-    status = entry.status != "answered" and element("span.warning", entry.status)
-    about = dim_line(
-        status, counted(len(entry.turns), "turn"), entry.branch, *chains[entry.session]
-    )
-    outcome = (element("p", with_code(line)) for line in outcome_lines(entry)[:6])
-    return element("li", agent_tag(entry.agent), title, outcome, about)
-
-
-def with_code(text: str) -> Html:
-    parts = re.split("`([^`]+)`", text)
-    return joined_html(element("code", part) if n % 2 else part for n, part in enumerate(parts))
-
-
-def handoff_chains(site: Site, ledger: Ledger) -> dict[str, list[object]]:
-    """For each session, whose work it took, who took its own, and whether it was closed."""
-    chains: dict[str, list[object]] = collections.defaultdict(list)
-    takers = takers_in(ledger)
-    for key in ledger.closed.keys() & ledger.cards.keys():
-        is_waiting = ledger.worked(card := ledger.cards[key]) > ledger.delivered.get(key, 0)
-        if not is_waiting and fate_of(ledger, card, takers.get(key))[0] == "cancelled":
-            chains[handoff_id(card)].append("closed")
-    for key, taker in takers.items():
-        if source := ledger.cards.get(key):
-            pairs = ((taker, "continues ", source), (source, "continued by ", taker))
-            for own, words, other in pairs:
-                address = site.address("s", handoff_id(other))
-                chains[handoff_id(own)].append(
-                    (words, link(agent_named(other["agent"]).title, address))
-                )
-    return chains
-
-
-def work_by_day(site: Site, ledger: Ledger) -> Iterator[Html]:
-    entries = memory_log(site.project, until=site.query.get("until", ""))
-    chains = handoff_chains(site, ledger)
-    for day, own in grouped(entries, lambda entry: entry.day).items():
-        yield element("h3", f"{datetime.date.fromisoformat(day):%A, %d %B %Y}", id=f"day-{day}")
-        yield row_list((work_row(site, entry, chains) for entry in own), "")
-    if not entries:
-        yield element("p.dim", "No work is recorded.")
-        return
-    first = datetime.date.fromisoformat(entries[-1].day)
-    has_earlier = any(has_work(c) and c["began"] < start_of(first) for c in ledger.cards.values())
-    earlier = has_earlier and link(
-        "Earlier work", site.address(until=first - datetime.timedelta(1)) + "#work"
-    )
-    yield dim_line(
-        site.query.get("until") and link("Latest work", site.address() + "#work"), earlier
-    )
-
-
-def project_view(site: Site) -> View:
-    FILES_SHOWN = 8
-    offer = site.project.scope.offer()
-    tasks = open_tasks(offer)
-    changed = {key: closing[0] for key, closing in offer.ledger.closed.items()}
-    changed |= {
-        key: max(taker["began"], changed.get(key, 0))
-        for key, taker in takers_in(offer.ledger).items()
-    }
-    recent = (c for c in sessions_with_work(offer) if now_ms() - changed.get(c["session"], 0) < DAY)
-    closed = [task_card(offer, card) for card in recent if card not in tasks][:TASKS_AT_HOME]
-    files = [
-        element(
-            "li", link(path, site.address("why", path=path)), dim_line(counted(count, "session"))
+    def heading(self, is_at_home: bool) -> Html:
+        card = self.card
+        title = link(card.get("title") or "Untitled task", self.address("handoff", self.id))
+        about = dim_line(
+            is_at_home and link(self.offer.project.name, self.address()),
+            element("strong", self.delivery_words()),
+            element("span.warning" if is_unfinished(card) else "span", why_stopped(card)),
+            age_of(card["worked"]),
+            checkout_folder(self.store, card["place"]),
+            card.get("branch"),
         )
-        for path, count in site.project.busiest_files(FILES_SHOWN)
-    ]
-    waiting = (count := len(site.project.suggestions())) and counted(count, "suggestion")
-    return site.project.scope.name, (
-        dim_line(*folders_of(offer.ledger)[:3]),
-        element("h2", "Unfinished", id="open"),
-        site.paged(tasks, functools.partial(task_card, offer), "No task is unfinished.", "tasks"),
-        closed
-        and folded_away(f"{len(closed)} taken or closed in the last day", row_list(closed, "")),
-        waiting and element("p.card", link(f"{waiting} to review", site.address("memories"))),
-        element("h2", "Work", id="work"),
-        work_by_day(site, offer.ledger),
-        files and (element("h2", "Files most worked on", id="files"), row_list(files, "")),
-    )
+        return joined_html(element("h3", agent_tag(card["agent"]), title), about)
+
+    def row(self, is_at_home: bool = False) -> Html:
+        heading = self.heading(is_at_home)
+        if not self.offer.is_untaken(self.card) or self.offer.is_expired(self.card):
+            return element("li", heading, self.form("use", "Open it again"))
+        choice = not self.is_next() and self.form("use", "Give this one next")
+        actions = element("div.line", choice, self.form("cancel", "Close it"))
+        command = to_copy(typed_command(f"continue {self.id}", self.store))
+        return element("li", heading, command, actions)
 
 
-def why_view(site: Site) -> View:
-    def row(change: FileChange) -> Html:
-        address = site.turn_address(change.session, change.turn)
+class HomeView(Site):
+    def view(self) -> View:
+        if not (projects := project_entries(self.wiki)):
+            return "Nothing is recorded yet", (self.broken_hooks(), self.first_step())
+        tasks = open_everywhere(self.store)
+        rows = (WebTask(*task).row(is_at_home=True) for task in tasks[:TASKS_AT_HOME])
+        more = len(tasks) - TASKS_AT_HOME
+        return "Unfinished", (
+            self.broken_hooks(),
+            row_list(rows, "No task is unfinished."),
+            more > 0 and dim_line(f"{more} more, in their projects"),
+            element("h2", "Projects", id="projects"),
+            row_list(map(self.project_row, projects)),
+        )
+
+    @staticmethod
+    def project_row(project: Json) -> Html:
+        counts = f"{counted(project['sessions'], 'session')}, {counted(project['pages'], 'page')}"
+        last = project["last_active"] and age_of(parse_time(project["last_active"]))
+        about = dim_line(*project["folders"][:1], counts, last)
+        return element("li", link(project["name"], project_address(project["id"])), about)
+
+    def first_step(self) -> Html:
+        if not installers_for(None):
+            advice = "No agent was found on this machine."
+            advice += " Install one, such as Claude Code, and run:"
+            command = "init"
+        elif any(installer.our_hooks() for installer in INSTALLERS.values()):
+            advice = "Give an agent a task, and it will show here."
+            advice += " To bring in the sessions that your agents already have:"
+            command = "import sessions"
+        else:
+            advice = "No agent has our hooks yet, so nothing is recorded. To install them:"
+            command = "install-hooks --apply"
+        typed = to_copy(typed_command(command, self.store))
+        return element("div.card", element("p", advice), typed)
+
+    def broken_hooks(self) -> Iterator[Html]:
+        for installer in installers_for(None):
+            if problem := Doctor(self.store).problem_of(installer):
+                said = f"{installer.agent.title}'s hooks are broken: {problem}. "
+                yield element("p.card problem", said, link("See Health", "/web/health"))
+
+
+class ProjectView(Site):
+    FILES_SHOWN = 8
+
+    def view(self) -> View:
+        scope = self.project.scope
+        offer = scope.offer()
+        tasks = open_tasks(offer)
+        closed = [WebTask(offer, card).row() for card in self.just_closed(offer, tasks)]
+        label = f"{len(closed)} taken or closed in the last day"
+        files = self.project.ask(lambda own: busiest_files(own, scope.members, self.FILES_SHOWN))
+        waiting = (count := len(self.project.suggestions())) and counted(count, "suggestion")
+        return scope.name, (
+            dim_line(*folders_of(offer.ledger)[:3]),
+            element("h2", "Unfinished", id="open"),
+            self.paged(tasks, lambda c: WebTask(offer, c).row(), "No task is unfinished.", "tasks"),
+            closed and folded_away(label, row_list(closed)),
+            waiting and element("p.card", link(f"{waiting} to review", self.address("memories"))),
+            element("h2", "Work", id="work"),
+            self.work_by_day(offer.ledger),
+            files and element("h2", "Files most worked on", id="files"),
+            files and row_list(self.file_row(*file) for file in files),
+        )
+
+    @staticmethod
+    def just_closed(offer: Offer, still_open: list[Card]) -> list[Card]:
+        changed = {key: closing[0] for key, closing in offer.ledger.closed.items()}
+        for key, taker in takers_in(offer.ledger).items():
+            changed[key] = max(taker["began"], changed.get(key, 0))
+        since = now_ms() - DAY
+        recent = (c for c in sessions_with_work(offer) if changed.get(c["session"], 0) > since)
+        return [card for card in recent if card not in still_open][:TASKS_AT_HOME]
+
+    def file_row(self, path: str, sessions: int) -> Html:
+        return element("li", self.why_link(path), dim_line(counted(sessions, "session")))
+
+    def work_by_day(self, ledger: Ledger) -> list[Html]:
+        until = self.query.get("until", "")
+        if not (entries := memory_log(self.project, until=until)):
+            return [element("p.dim", "No work is recorded.")]
+        chains = self.handoff_chains(ledger)
+        parts = []
+        for day, own in grouped(entries, lambda entry: entry.day).items():
+            heading = f"{datetime.date.fromisoformat(day):%A, %d %B %Y}"
+            parts.append(element("h3", heading, id=f"day-{day}"))
+            parts.append(row_list(self.work_row(entry, chains[entry.session]) for entry in own))
+        first = datetime.date.fromisoformat(entries[-1].day)
+        is_more = any(has_work(c) and c["began"] < start_of(first) for c in ledger.cards.values())
+        earlier = link("Earlier work", self.address(until=first - datetime.timedelta(1)) + "#work")
+        latest = link("Latest work", self.address() + "#work")
+        return [*parts, dim_line(until and latest, is_more and earlier)]
+
+    def work_row(self, entry: LogEntry, chain: list[object]) -> Html:
+        title = link(with_code(entry.title), self.turn_address(entry.session, entry.turns[0]))
+        status = entry.status != "answered" and element("span.warning", entry.status)
+        about = dim_line(status, counted(len(entry.turns), "turn"), entry.branch, *chain)
+        outcome = (element("p", with_code(line)) for line in outcome_lines(entry)[:6])
+        return element("li", agent_tag(entry.agent), title, outcome, about)
+
+
+class WhyView(Site):
+    def view(self) -> View:
+        path = self.query.get("path", "")
+        box = line_box("path", "A file, a folder or FILE:LINE", value=path)
+        form = element("form.line", box, element("button", "Why"), action=self.address("why"))
+        title = f"Why {posixpath.basename(path.rstrip('/'))}"
+        try:
+            changes = memory_why(self.project, path=path)
+        except AiMemoryError as error:
+            return title, (form, alert(str(error)))
+        turns = self.paged(changes, self.row, "No recorded session changed it.", "turns")
+        return title, (form, turns)
+
+    def row(self, change: FileChange) -> Html:
+        address = self.turn_address(change.session, change.turn)
         asked = link(with_code(one_line(change.asked, 300)), address)
         commit = change.commit and element("code", change.commit)
-        files = change.files != [path] and ", ".join(short_paths(change.files))
+        is_alone = change.files == [self.query.get("path", "")]
+        files = not is_alone and ", ".join(short_paths(change.files))
         about = dim_line(readable(change.date), f"turn {change.turn}", change.branch, commit, files)
         doubt = change.doubt and element("p.warning", f"Not sure: {change.doubt}.")
         said = element("p", with_code(change.said))
         return element("li", agent_tag(change.agent), asked, doubt, said, about)
 
-    path = site.query.get("path", "")
-    box = element("input", name="path", value=path, aria_label="A file, a folder or FILE:LINE")
-    form = element("form.line", box, element("button", "Why"), action=site.address("why"))
-    nothing = "No recorded session changed it."
-    title = f"Why {posixpath.basename(path.rstrip('/'))}"
-    try:
-        changes = memory_why(site.project, path=path)
-    except AiMemoryError as error:
-        return title, (form, element("p.card problem", str(error), role="alert"))
-    return title, (form, site.paged(changes, row, nothing, "turns"))
-
 
 # --- A handoff's view: as its reader gets it, with the person's note ------------------------------
 
 
-def handoff_state(offer: Offer, card: Card) -> str:
-    """What a form was made from: the work, what became of it, and the note."""
-    delivery = delivery_of(offer, card, takers_in(offer.ledger))[0]
-    return f"{card['worked']} {delivery} {own_note(offer.store, card)['id']}"
+class HandoffView(Site):
+    def view(self, wanted: str) -> View:
+        scope = self.project.scope
+        whole = handoff_text(self.store, [find_session(scope.offer(), wanted)], scope.checkout)
+        card = find_session(offer := scope.offer(), wanted)  # as that has brought it up to date
+        task = WebTask(offer, card)
+        agent = AGENTS.get(self.query.get("agent", "")) or task.next_agent()
+        told = task.told_at_start(agent)
+        note = task.note()
+        is_changed = note or written_text(chain_of(self.store, card, 1)[-1])
+        reset = is_changed and task.form("reset", "Back to the automatic text")
+        parts: list[object] = [
+            row_list([task.row()]),
+            element("div.line", link("Read the session", self.address("s", task.id)), reset),
+            element("div.card", self.note_form(task, note)),
+        ]
+        if told is not None:
+            parts.append(self.told_to(agent, told))
+        if not (told and HANDOFF_OPENING in told and f" {task.id} --full" in told):
+            parts.append(element("h2", "This task's handoff, when it is asked for", id="whole"))
+            parts.append(self.told_text(whole))
+        return card.get("title") or "Handoff", parts
 
+    @staticmethod
+    def note_form(task: WebTask, note: str) -> Html:
+        label = "Your note, which stands first in this task's handoff"
+        room = element("output.dim", f"{NOTE_BYTES - printed_size(note):,} bytes left")
+        box = text_box(label, note, 4, data_room=str(NOTE_BYTES))
+        return task.form("note", "Save", element("p", label), box, room)
 
-def note_form(offer: Offer, card: Card, note: str) -> Html:
-    label = "Your note, which stands first in this task's handoff"
-    room = element("output.dim", f"{NOTE_BYTES - printed_size(note):,} bytes left")
-    box = text_box(label, note, 4, data_room=str(NOTE_BYTES))
-    return task_form(offer, card, "note", "Save", element("p", label), box, room)
-
-
-def note_on(store: Store, card: Card) -> str:
-    return "\n\n".join(notes_in_force(chain_of(store, card, 1)))
-
-
-def told_text(text: str) -> Html:
-    """Drawn, and letter for letter."""
-    lines = (line for line in text.splitlines() if not line.startswith("<!-- ai-memory:"))
-    drawn = element("div.card", rendered(spaced_out([*lines])))
-    return joined_html(drawn, folded_away("The exact text", element("pre.card", text)))
-
-
-def handoff_view(site: Site, wanted: str) -> View:
-    store = site.store
-    scope = site.project.scope
-    whole = handoff_text(store, [find_session(scope.offer(), wanted)], scope.checkout)
-    card = find_session(offer := scope.offer(), wanted)  # as that has just brought it up to date
-    agent = AGENTS.get(site.query.get("agent", "")) or next_agent(card)
-    told = told_at_start(store, card, agent)
-    note = note_on(store, card)
-    is_changed = note or written_text(chain_of(store, card, 1)[-1])
-    actions = element(
-        "div.line",
-        link("Read the session", site.address("s", handoff_id(card))),
-        is_changed and task_form(offer, card, "reset", "Back to the automatic text"),
-    )
-    agents = {own.name: own for own in (agent, *(i.agent for i in installers_for(None)))}
-    others = [link(own.title, f"?agent={own.name}#text") for own in agents.values() if own != agent]
-    is_whole = told and HANDOFF_OPENING in told and f" {handoff_id(card)} --full" in told
-    return card.get("title") or "Handoff", (
-        row_list([task_card(offer, card)], ""),
-        actions,
-        element("div.card", note_form(offer, card, note)),
-        told is not None
-        and (
+    def told_to(self, agent: Agent, told: str) -> Html:
+        others = (own.agent for own in installers_for(None) if own.agent.name != agent.name)
+        links = [link(other.title, f"?agent={other.name}#text") for other in others]
+        return joined_html(
             element("h2", f"What {agent.title} is told if it starts in that folder now", id="text"),
-            others and dim_line("Another agent:", *others),
-            told_text(told) if told else element("p.dim", "Nothing."),
-        ),
-        not is_whole
-        and (
-            element("h2", "This task's handoff, when it is asked for", id="whole"),
-            told_text(whole),
-        ),
-    )
+            links and dim_line("Another agent:", *links),
+            self.told_text(told) if told else element("p.dim", "Nothing."),
+        )
+
+    @staticmethod
+    def told_text(text: str) -> Html:
+        """Drawn, and letter for letter."""
+        lines = (line for line in text.splitlines() if not line.startswith("<!-- ai-memory:"))
+        drawn = element("div.card", Article([]).rendered(spaced_out([*lines])))
+        return joined_html(drawn, folded_away("The exact text", element("pre.card", text)))
 
 
 # --- A session's view: a conversation, a few turns at a time --------------------------------------
-
-
-def has_failed(event: Event) -> bool:
-    if event["kind"] == "command" and (event.get("ok") is False or "output" in event):
-        return command_succeeded(event) is False
-    return event.get("ok") is False
 
 
 class Conversation:
@@ -25278,8 +25163,14 @@ class Conversation:
         self.id = handoff_id(self.card)
         self.turns = numbered_turns([split_turns(read_events(site.store, self.card))])
         self.wanted = min(max(1, site.number("turn") or self.turn_quoted()), len(self.turns))
-        self.failures = [(turn, e) for turn in self.turns for e in turn.events if has_failed(e)]
+        self.failures = [(t, e) for t in self.turns for e in t.events if self.has_failed(e)]
         self.hit = self.best_match(self.turns[self.wanted - 1]) if site.terms else None
+
+    @staticmethod
+    def has_failed(event: Event) -> bool:
+        if event["kind"] == "command" and (event.get("ok") is False or "output" in event):
+            return command_succeeded(event) is False
+        return event.get("ok") is False
 
     def turn_quoted(self) -> int:
         quoted = comparable(self.site.query.get("q", ""))
@@ -25288,19 +25179,15 @@ class Conversation:
 
     def best_match(self, turn: Turn) -> object:
         """The request, or the event, that a search has led to."""
-        texts = [
-            (turn.prompt, turn),
-            *((f"{e.get('text')} {e.get('output')}", e) for e in turn.events),
-        ]
+        texts: list[tuple[str, object]] = [(turn.prompt, turn)]
+        texts += [(f"{e.get('text')} {e.get('output')}", e) for e in turn.events]
         return max(texts, key=lambda pair: len(terms_in(pair[0]).intersection(self.site.terms)))[1]
 
     def view(self) -> View:
-        first = (self.wanted - 1) // self.TURNS_SHOWN * self.TURNS_SHOWN
-        shown = self.turns[first : first + self.TURNS_SHOWN]
-        steps = {
-            "Earlier turns": first + 1 - self.TURNS_SHOWN,
-            "Later turns": first + 1 + self.TURNS_SHOWN,
-        }
+        size = self.TURNS_SHOWN
+        first = (self.wanted - 1) // size * size
+        shown = self.turns[first : first + size]
+        steps = {"Earlier turns": first + 1 - size, "Later turns": first + 1 + size}
         links = [self.to_turn(label, n) for label, n in steps.items() if 0 < n <= len(self.turns)]
         place = f"Turns {shown[0].number} to {shown[-1].number} of {len(self.turns)}"
         paging = links and dim_line(place, *links, self.to_turn("Last turn", len(self.turns)))
@@ -25321,39 +25208,33 @@ class Conversation:
             (agent_tag(self.card["agent"]), local_time(self.card["began"])),
             self.card.get("branch"),
             why_stopped(self.card),
-            *handoff_chains(site, self.offer.ledger)[self.id],
+            *site.handoff_chains(self.offer.ledger)[self.id],
             link("Handoff", site.address("handoff", self.id)),
             pages and link("Its page", site.address("p", pages[0]["path"])),
             self.failures and self.to_failure("Last failure", *self.failures[-1]),
         )
 
     def outline(self) -> Html:
+        def fold(noun: str, items: Iterable[object]) -> object:
+            rows = [element("li", item) for item in items]
+            return rows and folded_away(counted(len(rows), noun), element("ul.steps", rows))
+
+        def turn_link(turn: Turn) -> Html:
+            return self.to_turn(f"{turn.number}. {one_line(turn.prompt[:200], 90)}", turn.number)
+
+        def failure_link(turn: Turn, event: Event) -> Html:
+            words = one_line(call_words({**event, "of": event["kind"]}), 100)
+            return self.to_failure(f"Turn {turn.number}: {words}", turn, event)
+
         events = events_of(self.turns)
-        failures = [
-            self.to_failure(
-                f"Turn {turn.number}: {one_line(call_words({**e, 'of': e['kind']}), 100)}", turn, e
-            )
-            for turn, e in self.failures
-        ]
-        lists: dict[str, Sequence[object]] = {
-            "turn": [
-                self.to_turn(f"{t.number}. {one_line(t.prompt[:200], 90)}", t.number)
-                for t in self.turns
-            ],
-            "failure": failures,
-            "changed file": [
-                link(p, self.site.address("why", path=p)) for p in changed_files(events)
-            ],
-            "commit": [f"{sha} {subject}" for subject, sha in GitHistory(events).commits.items()],
-        }
-        folds = (
-            folded_away(
-                counted(len(items), noun), element("ul.steps", (element("li", i) for i in items))
-            )
-            for noun, items in lists.items()
-            if items
+        commits = GitHistory(events).commits
+        return element(
+            "div.tools",
+            fold("turn", map(turn_link, self.turns)),
+            fold("failure", (failure_link(*failure) for failure in self.failures)),
+            fold("changed file", map(self.site.why_link, changed_files(events))),
+            fold("commit", (f"{sha} {subject}" for subject, sha in commits.items())),
         )
-        return element("div.tools", folds)
 
     def turn(self, turn: Turn) -> Html:
         terms = self.site.terms if turn.number == self.wanted else []
@@ -25366,23 +25247,18 @@ class Conversation:
         steps = (event for event in turn.steps("summary", "written") if event is not closing)
         for is_users, run in itertools.groupby(steps, lambda e: e["kind"] in ("prompt", "answer")):
             if is_users:
-                parts += [
-                    self.asked(
-                        answer_words(e) if "question" in e else e["text"], terms, self.hit is e
-                    )
-                    for e in run
-                ]
+                for event in run:
+                    text = answer_words(event) if "question" in event else event["text"]
+                    parts.append(self.asked(text, terms, self.hit is event))
             else:
                 parts.append(self.steps([*run], terms))
         if closing:
-            reply = rendered(without_file_links(closing["text"]), terms)
+            reply = Article(terms).rendered(without_file_links(closing["text"]))
             parts.append(as_hit(reply) if self.hit is closing else reply)
         else:
             parts.append(element("p.warning", ending_words(turn).capitalize(), "."))
-        commits = GitHistory(turn.events).commits.items()
-        parts += [
-            dim_line(("Committed ", element("code", f"{sha} {title}"))) for title, sha in commits
-        ]
+        for title, sha in GitHistory(turn.events).commits.items():
+            parts.append(dim_line(("Committed ", element("code", f"{sha} {title}"))))
         return self.section(turn, joined_html(parts))
 
     def section(self, turn: Turn, content: Html) -> Html:
@@ -25392,9 +25268,8 @@ class Conversation:
         return element("section", content, id=f"turn-{turn.number}")
 
     def asked(self, text: str, terms: list[str], is_hit: bool) -> Html:
-        opening = (
-            opening_of(text, 2 * PARAGRAPH) if len(text) > 3 * PARAGRAPH and not is_hit else text
-        )
+        is_folded = len(text) > 3 * PARAGRAPH and not is_hit
+        opening = opening_of(text, 2 * PARAGRAPH) if is_folded else text
         rest = text.removeprefix(opening).strip()
         more = rest and folded_away("The rest", element("p.typed", highlighted(rest, terms)))
         shown = element("div.asked", element("p.typed", highlighted(opening, terms)), more)
@@ -25403,38 +25278,27 @@ class Conversation:
     def steps(self, events: list[Event], terms: list[str]) -> Html:
         open_ids = {id(call) for call in open_calls(events)}
         events = [event for event in events if event["kind"] != "call" or id(event) in open_ids]
-        failures = sum(map(has_failed, events))
-        label = (
-            counted(len(events), "step"),
-            failures and element("span.failed", f", {failures} failed"),
-        )
-        is_open = any(e is self.hit for e in events) or bool(
-            failures and "failed" in self.site.query
-        )
-        return folded_away(
-            label, element("ul.steps", (self.step(e, terms) for e in events)), is_open=is_open
-        )
+        failures = sum(map(self.has_failed, events))
+        failed = failures and element("span.failed", f", {failures} failed")
+        is_wanted = any(e is self.hit for e in events) or (failures and "failed" in self.site.query)
+        steps = element("ul.steps", (self.step(event, terms) for event in events))
+        return folded_away((counted(len(events), "step"), failed), steps, is_open=bool(is_wanted))
 
     def step(self, event: Event, terms: list[str]) -> Html:
         kind = event["kind"]
         content: object = call_words({**event, "of": event.get("of", kind)})
         if speaker := speaker_of(event):
-            content = element(
-                "p.typed", element("span.dim", speaker, ": "), highlighted(event["text"], terms)
-            )
+            name = element("span.dim", speaker, ": ")
+            content = element("p.typed", name, highlighted(event["text"], terms))
         elif kind == "command":
-            content = element(
-                "pre", highlighted(f"$ {event['text']}\n{event.get('output', '')}".strip(), terms)
-            )
+            text = f"$ {event['text']}\n{event.get('output', '')}"
+            content = element("pre", highlighted(text.strip(), terms))
         elif kind == "edit":
-            content = (
-                "Edit",
-                [(" ", link(p, self.site.address("why", path=p))) for p in event["paths"]],
-            )
+            content = "Edit", [(" ", self.site.why_link(path)) for path in event["paths"]]
         elif kind == "plan":
             content = "To do: " + "; ".join(f"{text} ({status})" for text, status in event["items"])
         outcome = {"refusal": "Refused: ", "call": "No result: "}.get(kind, "")
-        outcome = "Failed: " if has_failed(event) else outcome
+        outcome = "Failed: " if self.has_failed(event) else outcome
         shown = element("li.failed" if outcome else "li", outcome, content, id=f"e-{event['id']}")
         return as_hit(shown) if event is self.hit else shown
 
@@ -25446,66 +25310,6 @@ def memory_state(memory: Memory) -> str:
     return digest(f"{memory.text} {memory.rule} {memory.pinned}")
 
 
-def memory_row(site: Site, untold: set[str], memory: Memory) -> Html:
-    def action(name: str, label: str, *fields: object) -> Html:
-        address = site.address("memories", name, memory.id)
-        return post_form(address, label, *fields, home=memory.project, seen=memory_state(memory))
-
-    marks = [*([] if memory.rule else [memory.form or "fact"]), *marks_of(memory)[1:]]
-    marks += ["not told: the rules are full"] if memory.id in untold else []
-    tags = [element("span.tag", mark) for mark in marks]
-    page = link("Its page", project_address(memory.project, "p", memory.path))
-    source = memory.source_session and link(
-        "Where it was learned", site.turn_address(memory.source_session, memory.source_turn)
-    )
-    if memory.source_session and memory.source_words:
-        source = site.quote_link(memory.source_words, memory.source_session, memory.source_turn)
-    uses = memory.uses and f"used {counted(memory.uses, 'time')}"
-    switches = check_box("rule", "A rule", memory.rule), check_box("pin", "Pinned", memory.pinned)
-    edit = action(
-        "edit", "Save", text_box("The memory", memory.text), element("div.line", switches)
-    )
-    forget = action("forget", "Forget")
-    if memory.pinned:
-        forget = folded_away(
-            "Forget…", element("p", "It is pinned. Its whole page will be archived."), forget
-        )
-    text = element("p" if memory.is_live() else "s", with_code(one_line(memory.text, 600)))
-    about = dim_line((tags, readable(memory.confirmed)), uses, page, source)
-    tools = element("div.tools", folded_away("Edit", edit), forget)
-    return element("li", text, about, tools, id=f"m-{memory.id}")
-
-
-def suggestion_row(site: Site, suggestion: Suggestion) -> Html:
-    def action(name: str, label: str, *fields: object) -> Html:
-        return post_form(site.address("suggestions", name, suggestion.id), label, *fields)
-
-    session, _, turn = suggestion.turn.partition(":")
-    quotes: list[object] = [f"“{quoted}”" for quoted in suggestion.quotes]
-    if turn and quotes:
-        quotes[0] = site.quote_link(suggestion.quotes[0], session, int(turn))
-    day = suggestion.date and readable(suggestion.date)[:10]
-    evidence = dim_line(suggestion.evidence.capitalize(), day, *quotes)
-    label = {"forget": "Forget it"}.get(suggestion.action, f"Accept as a {suggestion.action}")
-    label += " for every project" if suggestion.home == GLOBAL else ""
-    is_fixed = suggestion.action == "forget"
-    box = text_box(
-        f"The {'memory' if is_fixed else suggestion.action}", suggestion.text, 2, readonly=is_fixed
-    )
-    accept = action("accept", label, box, evidence)
-    return element("li", accept, action("dismiss", "Dismiss"), tabindex="0", data_suggestion=True)
-
-
-def undo_form(site: Site, report: Report) -> Html:
-    return post_form(site.address("memories", "undo", report.id), "Undo")
-
-
-def report_row(site: Site, report: Report) -> Html:
-    changes = [element("p", f"{change.kind}: {change.detail}") for change in report.changes]
-    about = dim_line(report.job, readable(report.date), report.undone and "undone")
-    return element("li", about, changes, not report.undone and undo_form(site, report))
-
-
 def kind_choice(chosen: str = "") -> Html:
     kinds = {"": "Rule or fact, by its wording", "rule": "A rule", "fact": "A fact"}
     options = (
@@ -25515,276 +25319,349 @@ def kind_choice(chosen: str = "") -> Html:
     return element("select", options, name="kind", aria_label="Its kind")
 
 
-def untold_rules(site: Site) -> set[str]:
-    """By the hook's own code: the ids of those that it has no room for."""
-    delivery = imagined_delivery(site.store, site.project.scope.checkout, CODEX)
-    recall = Telling(delivery).recall() if delivery else None
-    return recall.rules_left_out(recall.standing_lines(Budget(0))[0]) if recall else set()
-
-
-def memories_view(site: Site) -> View:
-    project = site.project
-    found = sorted(project.memories(dead_too=True), key=lambda memory: not memory.is_live())
-    switches = check_box("pin", "Pin it"), check_box("global", "For every project")
-    box = text_box("What to remember", rows=2, required=True, placeholder="Never push to main.")
-    address = site.address("memories", "remember", "new")
-    adding = post_form(address, "Remember", box, element("div.line", kind_choice(), switches))
-    keys = "Keys: a accepts, r rewords (then Enter), d dismisses, j and k move."
-    suggested = project.suggestions()
-    row = functools.partial(memory_row, site, untold_rules(site))
-    return "Memories", (
-        suggested
-        and (
+class MemoriesView(Site):
+    def view(self) -> View:
+        project = self.project
+        found = sorted(project.memories(dead_too=True), key=lambda memory: not memory.is_live())
+        switches = check_box("pin", "Pin it"), check_box("global", "For every project")
+        box = text_box("What to remember", rows=2, required=True, placeholder="Never push to main.")
+        address = self.address("memories", "remember", "new")
+        adding = post_form(address, "Remember", box, element("div.line", kind_choice(), switches))
+        keys = "Keys: a accepts, r rewords (then Enter), d dismisses, j and k move."
+        suggested = project.suggestions()
+        waiting = suggested and (
             element("h2", "Suggestions"),
             dim_line("No rule is told until you accept it.", keys),
-            site.paged(suggested, functools.partial(suggestion_row, site), "", "suggestions"),
+            self.paged(suggested, self.suggestion_row, "", "suggestions"),
             element("h2", "Remembered"),
-        ),
-        element("div.card", adding),
-        site.paged(found, row, "Nothing is remembered yet.", "memories"),
-        element("h2", "Changes", id="history"),
-        site.paged(
-            memory_changes(project), functools.partial(report_row, site), "None yet.", "changes"
-        ),
-    )
+        )
+        row = functools.partial(self.memory_row, self.untold_rules())
+        return "Memories", (
+            waiting,
+            element("div.card", adding),
+            self.paged(found, row, "Nothing is remembered yet.", "memories"),
+            element("h2", "Changes", id="history"),
+            self.paged(memory_changes(project), self.report_row, "None yet.", "changes"),
+        )
+
+    def untold_rules(self) -> set[str]:
+        """By the hook's own code: the ids of those that it has no room for."""
+        telling = Onlooker(self.store, CODEX).telling(self.project.scope.checkout)
+        recall = telling.recall() if telling else None
+        return recall.rules_left_out(recall.standing_lines(Budget(0))[0]) if recall else set()
+
+    def memory_row(self, untold: set[str], memory: Memory) -> Html:
+        def action(name: str, label: str, *fields: object) -> Html:
+            address = self.address("memories", name, memory.id)
+            seen = memory_state(memory)
+            return post_form(address, label, *fields, home=memory.project, seen=seen)
+
+        marks = [*([] if memory.rule else [memory.form or "fact"]), *marks_of(memory)[1:]]
+        marks += ["not told: the rules are full"] if memory.id in untold else []
+        tags = [element("span.tag", mark) for mark in marks]
+        page = link("Its page", project_address(memory.project, "p", memory.path))
+        turn = memory.source_session, memory.source_turn
+        source = memory.source_session and link("Where it was learned", self.turn_address(*turn))
+        if source and memory.source_words:
+            source = self.quote_link(memory.source_words, *turn)
+        uses = memory.uses and f"used {counted(memory.uses, 'time')}"
+        is_rule = check_box("rule", "A rule", memory.rule)
+        switches = element("div.line", is_rule, check_box("pin", "Pinned", memory.pinned))
+        edit = action("edit", "Save", text_box("The memory", memory.text), switches)
+        forget = action("forget", "Forget")
+        if memory.pinned:
+            warning = element("p", "It is pinned. Its whole page will be archived.")
+            forget = folded_away("Forget…", warning, forget)
+        text = element("p" if memory.is_live() else "s", with_code(one_line(memory.text, 600)))
+        about = dim_line((tags, readable(memory.confirmed)), uses, page, source)
+        tools = element("div.tools", folded_away("Edit", edit), forget)
+        return element("li", text, about, tools, id=f"m-{memory.id}")
+
+    def suggestion_row(self, suggestion: Suggestion) -> Html:
+        def action(name: str, label: str, *fields: object) -> Html:
+            return post_form(self.address("suggestions", name, suggestion.id), label, *fields)
+
+        session, _, turn = suggestion.turn.partition(":")
+        quotes: list[object] = [f"“{quoted}”" for quoted in suggestion.quotes]
+        if turn and quotes:
+            quotes[0] = self.quote_link(suggestion.quotes[0], session, int(turn))
+        day = suggestion.date and readable(suggestion.date)[:10]
+        evidence = dim_line(suggestion.evidence.capitalize(), day, *quotes)
+        is_fixed = suggestion.action == "forget"
+        noun = "memory" if is_fixed else suggestion.action
+        label = "Forget it" if is_fixed else f"Accept as a {noun}"
+        label += " for every project" if suggestion.home == GLOBAL else ""
+        box = text_box(f"The {noun}", suggestion.text, 2, readonly=is_fixed)
+        forms = action("accept", label, box, evidence), action("dismiss", "Dismiss")
+        return element("li", forms, tabindex="0", data_suggestion=True)
+
+    def report_row(self, report: Report) -> Html:
+        changes = [element("p", f"{change.kind}: {change.detail}") for change in report.changes]
+        about = dim_line(report.job, readable(report.date), report.undone and "undone")
+        return element("li", about, changes, not report.undone and self.undo_form(report))
 
 
-def without_repeated_title(source: str) -> str:
-    """Saving takes it from the heading again, so that it follows an edit of that."""
-    shorter = re.sub(r"(?m)^title:.*\n", "", source, count=1)
-    with contextlib.suppress(ValueError):
-        (fields, body), (rest, same_body) = map(split_front_matter, (source, shorter))
-        if rest and body == same_body and fields == {**rest, "title": title_of(rest, body, "")}:
-            return shorter
-    return source
+class PageEditor:
+    """A page's file as the person edits it. With no path, a new page."""
+
+    def __init__(self, project: Operations, path: str = "") -> None:
+        self.project = project
+        self.path = path
+        self.data = b""
+        if path:
+            with contextlib.suppress(NotFound):
+                self.data = find_page(project.scope, path, or_global=False)[1].read_bytes()
+        self.source = page_text(self.data)
+
+    def form(self, action: str, label: str, *fields: object) -> Html:
+        address = project_address(self.project.scope.id, "pages", action)
+        return post_form(address, label, *fields, seen=digest(self.source), path=self.path or [])
+
+    def editing_form(self) -> Html:
+        label = "Its name, such as notes/auth.md"
+        name = line_box("path", label, placeholder=label, size="34", required=True)
+        rows = 16 if self.path else 6
+        box = text_box("Its Markdown", self.without_repeated_title(), rows, required=True)
+        return self.form("save", "Save", not self.path and name, box)
+
+    def without_repeated_title(self) -> str:
+        """Saving takes it from the heading again, so that it follows an edit of that."""
+        source = self.source
+        shorter = re.sub(r"(?m)^title:.*\n", "", source, count=1)
+        with contextlib.suppress(ValueError):
+            (fields, body), (rest, same_body) = map(split_front_matter, (source, shorter))
+            if rest and body == same_body and fields == rest | {"title": title_of(rest, body, "")}:
+                return shorter
+        return source
+
+    def with_title_put_back(self, typed: str) -> str:
+        """The line that the editor left out: as it was, or with the new heading."""
+        old = self.source
+        line = re.search(r"(?m)^title:.*\n", old)
+        with contextlib.suppress(ValueError):  # which saving reports
+            fields, body = split_front_matter(typed)
+            if line and fields and "title" not in fields and self.without_repeated_title() != old:
+                title = title_of(fields, body, "")
+                is_same = title == split_front_matter(old)[0]["title"]
+                own = line[0] if is_same else f"title: {json.dumps(title, ensure_ascii=False)}\n"
+                above = old[: line.start()]
+                place = len(above) if typed.startswith(above) else typed.index("---\n") + 4
+                return typed[:place] + (own if title else "") + typed[place:]
+        return typed
+
+    def is_saved_as(self, typed: str) -> bool:
+        """Saving adds a title and a date."""
+        with contextlib.suppress(ValueError):
+            (fields, body), (own_fields, own_body) = map(split_front_matter, (typed, self.source))
+            added = own_fields.keys() - fields.keys() - {"title", "date"}
+            has_same_fields = not added and own_fields | fields == own_fields
+            return body.strip() == own_body.strip() and has_same_fields
+        return False
+
+    def save(self, typed: str) -> tuple[str, list[str]]:
+        """Returns its name, and what saving did that the person may not expect."""
+        text = self.with_title_put_back(typed)
+        path = self.project.write_page(self.path, text, {}, as_typed=bool(self.source))
+        news = PageEditor(self.project, path).side_effects(typed)
+        is_utf8 = utf8(self.data.decode("utf-8", "replace")) == self.data
+        if self.source and not (is_utf8 and json.detect_encoding(self.data) == "utf-8"):
+            news.append("It is now UTF-8 with no byte order mark.")
+        return path, news
+
+    def side_effects(self, typed: str) -> list[str]:
+        """What saving did to lines that the person left as they were, or typed otherwise."""
+        saved = self.source
+        kept = {line.rstrip() for line in saved.splitlines()}
+        numbered = enumerate(typed.splitlines(), 1)
+        changed = [str(number) for number, line in numbered if line.rstrip() not in kept]
+        news = []
+        if changed:
+            has_secret = saved.count(REDACTED) > typed.count(REDACTED)
+            why = "had what looks like a secret, which was redacted" if has_secret else "changed"
+            lines = f"Line{'s' if changed[1:] else ''} {one_line(', '.join(changed), 100)}"
+            news.append(f"{lines} {why}. Undo gives back the file as it was.")
+        if FRONT_MATTER.match(saved) and not FRONT_MATTER.match(typed):
+            news.append("Its title and date were put at its top.")
+        return news
 
 
-def with_title_put_back(typed: str, old: str) -> str:
-    """The line that the editor left out: as it was, or with the new heading."""
-    line = re.search(r"(?m)^title:.*\n", old)
-    with contextlib.suppress(ValueError):  # which saving reports
-        fields, body = split_front_matter(typed)
-        if line and fields and "title" not in fields and without_repeated_title(old) != old:
-            title = title_of(fields, body, "")
-            is_same = title == split_front_matter(old)[0]["title"]
-            own = line[0] if is_same else f"title: {json.dumps(title, ensure_ascii=False)}\n"
-            above = old[: line.start()]
-            place = len(above) if typed.startswith(above) else typed.index("---\n") + 4
-            return typed[:place] + (own if title else "") + typed[place:]
-    return typed
+class PagesView(Site):
+    def view(self) -> View:
+        project = self.project.scope.id
+        notes = self.project.pages("session = '' AND path NOT LIKE 'memories/%'")
+        row = functools.partial(page_row, project)
+        has_front = os.path.exists(self.store.path("pages", project, FRONT_PAGE))
+        front = has_front and link("Front page", self.address("p", FRONT_PAGE))
+        return "Pages", (
+            dim_line(front, plain_path(self.store.path("pages", project))),
+            folded_away("Add a page", PageEditor(self.project).editing_form()),
+            self.paged(notes, row, "None yet, apart from those of sessions.", "pages"),
+            element("h2", "Pages of sessions", id="of-sessions"),
+            self.paged(self.project.pages("session != ''"), row, "None yet.", "sessions"),
+        )
 
 
-def page_editor(site: Site, path: str, source: str) -> Html:
-    """With no path, for a new page."""
-    label = "Its name, such as notes/auth.md"
-    name = element(
-        "input", name="path", placeholder=label, aria_label=label, size="34", required=True
-    )
-    box = text_box("Its Markdown", without_repeated_title(source), 16 if path else 6, required=True)
-    hidden = {"seen": digest(source), **({"path": path} if path else {})}
-    return post_form(site.address("pages", "save"), "Save", not path and name, box, **hidden)
+class PageView(Site):
+    def view(self, path: str) -> View:
+        project = self.project
+        if self.wiki.due_page([*project.scope.members], page_name(path)):
+            project.reindex()  # its editor needs the file
+        page = project.page(path)
+        home = project.globally() if page.project == GLOBAL else project
+        editor = PageEditor(home, page.path)
+        file = dim_line(f"Its file is {plain_path(str(find_page(home.scope, page.path)[1]))}")
+        removal = editor.form("delete", "Remove this page")
+        session = first_text(page.fields, "session_id")
+        problem = f"Part of it can't be read: {page.problem}."
+        backlinks = self.wiki.backlinks(project.scope, page)
+        return page.title, (
+            dim_line(
+                has_expired(page.expires_at) and element("span.tag warning", "expired"),
+                readable(page.date),
+                *page.tags,
+                session and link("Read it as a conversation", self.address("s", session)),
+            ),
+            page.problem and element("p.card problem", problem),
+            folded_away("Edit", file, editor.editing_form(), removal),
+            self.article(page, is_of_session=bool(session)),
+            element("h2", "Pages that link here", id="backlinks"),
+            row_list((page_row(other["project"], other) for other in backlinks), "None."),
+        )
 
+    def article(self, page: Page, is_of_session: bool) -> Html:
+        first, _, rest = page.body.partition("\n")
+        has_title = first == f"# {as_literal(page.title)}"  # which stands above already
+        body = f"\n{rest}" if has_title else page.body
+        if is_of_session and len(body) > PART_CHARACTERS:  # its own view has the turns, in parts
+            summary, _, turns = body.partition(f"\n{CONVERSATION_HEADING}\n")
+            body = f"{summary}\n\n{''.join(ADDED_LINE.findall(turns))}"
+        passage = "".join(passages_of(page.body)[self.number("at") - 1 : self.number("at")])
+        page_link = functools.cache(functools.partial(self.link_attributes, page))
+        return Article(self.terms, page_link).rendered(body, self.line_of_passage(body, passage))
 
-def pages_view(site: Site) -> View:
-    project = site.project.scope.id
-    notes = site.project.pages("session = '' AND path NOT LIKE 'memories/%'")
-    row = functools.partial(page_row, project)
-    has_front = os.path.exists(site.store.path("pages", project, FRONT_PAGE))
-    return "Pages", (
-        dim_line(
-            has_front and link("Front page", site.address("p", FRONT_PAGE)),
-            plain_path(site.store.path("pages", project)),
-        ),
-        folded_away("Add a page", page_editor(site, "", "")),
-        site.paged(notes, row, "None yet, apart from those of sessions.", "pages"),
-        element("h2", "Pages of sessions", id="of-sessions"),
-        site.paged(site.project.pages("session != ''"), row, "None yet.", "sessions"),
-    )
+    def line_of_passage(self, body: str, passage: str) -> int:
+        """The line with that passage's first match, or -1."""
+        lines = [line for line in TURN_LINE.sub("", passage).splitlines() if line.strip()]
+        matching = [line for line in lines if not terms_in(line).isdisjoint(self.terms)] or lines
+        start = body.find(matching[0], max(0, body.find(lines[0]))) if lines else -1
+        return body.count("\n", 0, start) if start >= 0 else -1
 
-
-def page_linker(site: Site, page: Page) -> Callable[[str], Json]:
-    def attributes(target: str) -> Json:
+    def link_attributes(self, page: Page, target: str) -> Json:
         name, _, heading = target.partition("#")
         other, name = ["", *re.split(":(?! )", name)][-2:]
         anchor = heading and f"#{quote(heading_id(heading))}"
         if other or not name:
-            return {
-                "href": (name and project_address(other.rpartition("/")[2], "p", name)) + anchor
-            }
-        homes = (site.project, site.project.globally())
-        named = (found["path"] for home in homes for found in home.pages("key = ?", link_key(name)))
-        if path := linked_page(name, page.path, named):
-            return {"href": site.address("p", path) + anchor}
-        return {
-            "href": site.address("p", name),
-            "class": "missing",
-            "title": "No page is called so",
-        }
-
-    return functools.cache(attributes)
+            address = name and project_address(other.rpartition("/")[2], "p", name)
+            return {"href": address + anchor}
+        homes = (self.project, self.project.globally())
+        named = (own["path"] for home in homes for own in home.pages("key = ?", link_key(name)))
+        aliased = (path for home in homes for path in home.pages_with_alias(name))
+        if path := linked_page(name, page.path, named) or next(aliased, ""):
+            return {"href": self.address("p", path) + anchor}
+        marks = {"class": "missing", "title": "No page is called so"}
+        return {"href": self.address("p", name), **marks}
 
 
-def line_of_passage(body: str, passage: str, terms: list[str]) -> int:
-    """The line with that passage's first match, or -1."""
-    lines = [line for line in TURN_LINE.sub("", passage).splitlines() if line.strip()]
-    matching = [line for line in lines if not terms_in(line).isdisjoint(terms)] or lines
-    start = body.find(matching[0], max(0, body.find(lines[0]))) if lines else -1
-    return body.count("\n", 0, start) if start >= 0 else -1
+class SearchView(Site):
+    HITS_SHOWN = 15  # at first: each one's page is read
+    HINTS = {"since": "2027-01-31", "until": "yesterday", "file": "src/cart.py", "agent": "codex"}
 
-
-def page_view(site: Site, path: str) -> View:
-    if site.wiki.due_page([*site.project.scope.members], page_name(path)):
-        site.project.reindex()  # its editor needs the file
-    page = site.project.page(path)
-    home = site.project.globally() if page.project == GLOBAL else site.project
-    source = home.page_source(page.path)
-    owner = Site(site.wiki, home, {})
-    first, _, rest = page.body.partition("\n")
-    body = f"\n{rest}" if first == f"# {as_literal(page.title)}" else page.body  # it stands above
-    session = first_text(page.fields, "session_id")
-    summary, _, turns = body.partition(f"\n{CONVERSATION_HEADING}\n")
-    if session and len(body) > PART_CHARACTERS:  # the session's view has the turns, in parts
-        body = f"{summary}\n\n{''.join(ADDED_LINE.findall(turns))}"
-    passage = "".join(passages_of(page.body)[site.number("at") - 1 : site.number("at")])
-    hit_line = line_of_passage(body, passage, site.terms)
-    file = plain_path(str(find_page(home.scope, page.path)[1]))
-    remove = post_form(
-        owner.address("pages", "delete"), "Remove this page", path=page.path, seen=digest(source)
-    )
-    backlinks = [page_row(other["project"], other) for other in site.project.backlinks(page)]
-    return page.title, (
-        dim_line(
-            has_expired(page.expires_at) and element("span.tag warning", "expired"),
-            readable(page.date),
-            *page.tags,
-            session and link("Read it as a conversation", site.address("s", session)),
-        ),
-        page.problem and element("p.card problem", f"Part of it can't be read: {page.problem}."),
-        folded_away(
-            "Edit", dim_line(f"Its file is {file}"), page_editor(owner, page.path, source), remove
-        ),
-        rendered(body, site.terms, page_linker(site, page), hit_line),
-        element("h2", "Pages that link here", id="backlinks"),
-        row_list(backlinks, "None."),
-    )
-
-
-def filter_form(site: Site) -> Html:
-    hints = {"since": "2027-01-31", "until": "yesterday", "file": "src/cart.py", "agent": "codex"}
-    fields = (
-        element(
-            "label",
-            name.title(),
-            element(
-                "input", name=name, value=site.query.get(name, ""), placeholder=hints.get(name, "")
-            ),
+    def view(self) -> View:
+        scopes = [self.chosen] if self.chosen else all_scopes(self.store)
+        names = {member: scope.name for scope in scopes for member in scope.members}
+        try:
+            filters = self.project.filters(*(self.query.get(name, "") for name in FILTER_FIELDS))
+        except AiMemoryError as error:
+            return "Search", (alert(str(error)), self.filter_form())
+        limit = ROWS_SHOWN if "more" in self.query else self.HITS_SHOWN
+        hits = self.project.search(self.words, limit, scopes, filters)
+        more = len(hits) == limit == self.HITS_SHOWN and self.again("More hits", more="1")
+        is_asked = self.words.strip() or filters != Filters()
+        rows = (self.row(hit, names.get(hit.project, "global")) for hit in hits)
+        return "Search", (
+            self.filter_form(),
+            row_list(rows, "Nothing matches." if is_asked else "Type what to find."),
+            dim_line(more, self.chosen and self.again("Search all projects", project="")),
         )
-        for name in FILTER_FIELDS
-    )
-    kept = (
-        element("input", type="hidden", name=n, value=site.query.get(n, ""))
-        for n in ("q", "project")
-    )
-    form = element(
-        "form",
-        element("div.line filters", fields),
-        kept,
-        element("button", "Filter"),
-        action="/web/search",
-    )
-    return folded_away("Filters", form, is_open=any(map(site.query.get, FILTER_FIELDS)))
 
+    def again(self, label: str, **changes: str) -> Html:
+        return link(label, with_query("/web/search", **self.query | changes))
 
-def search_view(site: Site) -> View:
-    def row(hit: Hit) -> Html:
-        address = project_address(hit.project, "p", hit.path, q=words, at=hit.passage)
+    def row(self, hit: Hit, project: str) -> Html:
+        address = project_address(hit.project, "p", hit.path, q=self.words, at=hit.passage)
         if hit.turn:
-            address = project_address(hit.project, "s", hit.session, turn=hit.turn, q=words)
+            address = project_address(hit.project, "s", hit.session, turn=hit.turn, q=self.words)
         place = f"turn {hit.turn}" if hit.turn else hit.path
-        about = dim_line(
-            not site.chosen and names.get(hit.project, "global"), readable(hit.date), place
-        )
+        about = dim_line(not self.chosen and project, readable(hit.date), place)
         text = hit.answer or hit.snippet
         if hit.answer.startswith(hit.id):  # its first line says what the link and the date do
             text = hit.answer.partition("\n")[2]
-        snippet = element("p.typed", highlighted(text, site.terms))
+        snippet = element("p.typed", highlighted(text, self.terms))
         return element("li", link(with_code(hit.title), f"{address}#hit"), snippet, about)
 
-    words = site.query.get("q", "")[:QUERY_CHARACTERS]
-    scopes = [site.chosen] if site.chosen else all_scopes(site.store)
-    names = {member: scope.name for scope in scopes for member in scope.members}
-    try:
-        filters = site.project.filters(*(site.query.get(name, "") for name in FILTER_FIELDS))
-    except AiMemoryError as error:
-        return "Search", (element("p.card problem", str(error), role="alert"), filter_form(site))
-    limit = ROWS_SHOWN if "more" in site.query else HITS_SHOWN
-    hits = site.project.search(words, limit, scopes, filters)
-    more = len(hits) == limit == HITS_SHOWN and link(
-        "More hits", with_query("/web/search", **site.query | {"more": "1"})
-    )
-    nothing = "Nothing matches." if words.strip() or filters != Filters() else "Type what to find."
-    everywhere = link(
-        "Search all projects", with_query("/web/search", **site.query | {"project": ""})
-    )
-    return "Search", (
-        filter_form(site),
-        row_list(map(row, hits), nothing),
-        dim_line(more, site.chosen and everywhere),
-    )
+    def filter_form(self) -> Html:
+        def field(name: str) -> Html:
+            value = self.query.get(name, "")
+            box = element("input", name=name, value=value, placeholder=self.HINTS.get(name, ""))
+            return element("label", name.title(), box)
+
+        fields = element("div.line filters", map(field, FILTER_FIELDS))
+        kept = hidden_fields(q=self.query.get("q", ""), project=self.query.get("project", ""))
+        form = element("form", fields, kept, element("button", "Filter"), action="/web/search")
+        return folded_away("Filters", form, is_open=any(map(self.query.get, FILTER_FIELDS)))
 
 
-def chart(records: list[Json], measure: str) -> Html:
-    """A bar for each record, labelled with its first field. An unknown figure gets none."""
-    most = max(record[measure] or 0 for record in records) or 1
+class StatisticsView(Site):
+    def view(self) -> View:
+        lists = memory_stats(self.project)
+        tokens = f"tokens: {number_text(lists['tokens'])}"
+        parts = [dim_line(counted(lists["sessions"], "session"), tokens)]
+        for name, (title, measure, if_none) in Statistics.CHARTS.items():
+            chart = self.chart(lists[name], measure) if lists[name] else element("p.dim", if_none)
+            parts += [element("h2", title, id=name), chart]
+        return "Statistics", parts
 
-    def bar(record: Json) -> Html:
+    def chart(self, records: list[Json], measure: str) -> Html:
+        most = max(record[measure] or 0 for record in records) or 1
+        bars = (self.bar(record, measure, most) for record in records[-ROWS_SHOWN:])
+        total = known_sum(record[measure] for record in records)
+        has_total = total is not None and measure != "seconds"
+        is_all = measure not in ("failures", "times") or len(records) < Statistics.ROWS_RANKED
+        extent = "In all" if is_all else f"These {len(records)}"
+        unit = measure.removesuffix("s") if total == 1 else measure
+        summed = has_total and dim_line(f"{extent}: {number_text(total)} {unit}")
+        return element("div.card", element("ul.chart", bars), summed)
+
+    def bar(self, record: Json, measure: str, most: float) -> Html:
+        """It is labelled with the record's first field. An unknown figure has no length."""
         (_, label), *others = record.items()
-        notes = (
-            f" · {k.replace('_', ' ')}: {number_text(v)}" for k, v in others if k != measure and v
-        )
+        shown = ((name, value) for name, value in others if name != measure and value)
+        notes = (f" · {name.replace('_', ' ')}: {number_text(value)}" for name, value in shown)
+        title = AGENTS[label].title if label in AGENTS else label
+        about = element("span", title, element("span.dim", notes))
+        figure = element("strong", self.figure_text(record[measure], measure))
         size = element("rect", width=f"{(record[measure] or 0) / most:.2%}", height="100%", rx="2")
-        figure = element("strong", figure_text(record[measure], measure))
-        about = element(
-            "span", AGENTS[label].title if label in AGENTS else label, element("span.dim", notes)
-        )
         return element("li", about, figure, element("svg", size, aria_hidden="true"))
 
-    total = known_sum(record[measure] for record in records)
-    has_total = total is not None and measure != "seconds"
-    is_all = measure not in ("failures", "times") or len(records) < ROWS_RANKED
-    extent = "In all" if is_all else f"These {len(records)}"
-    unit = measure.removesuffix("s") if total == 1 else measure
-    summed = has_total and dim_line(f"{extent}: {number_text(total)} {unit}")
-    return element("div.card", element("ul.chart", map(bar, records[-ROWS_SHOWN:])), summed)
+    @staticmethod
+    def figure_text(value: float | None, measure: str) -> str:
+        if measure != "seconds" or value is None:
+            return number_text(value)
+        return f"{value // 60:.0f} min {value % 60:.0f} s" if value >= 60 else f"{value:.1f} s"
 
 
-def figure_text(value: float | None, measure: str) -> str:
-    if measure != "seconds" or value is None:
-        return number_text(value)
-    return f"{value // 60:.0f} min {value % 60:.0f} s" if value >= 60 else f"{value:.1f} s"
+class HealthView(Site):
+    def view(self) -> View:
+        is_thorough = "full" in self.query
+        findings = sorted(Doctor(self.store).findings(is_thorough), key=lambda f: f.level == "ok")
+        more = link("Also read every log, and try a handoff", "/web/health?full=1")
+        return "Health", (not is_thorough and dim_line(more), row_list(map(self.row, findings)))
 
-
-def stats_view(site: Site) -> View:
-    lists = memory_stats(site.project)
-    parts = [
-        dim_line(counted(lists["sessions"], "session"), f"tokens: {number_text(lists['tokens'])}")
-    ]
-    for name, (title, measure, if_none) in CHARTS.items():
-        parts.append(element("h2", title, id=name))
-        parts.append(chart(lists[name], measure) if lists[name] else element("p.dim", if_none))
-    return "Statistics", parts
-
-
-def health_view(site: Site) -> View:
+    @staticmethod
     def row(finding: Finding) -> Html:
         level = element(f"span.tag {finding.level}", finding.level)
         remedy = finding.remedy and element("p.dim", with_code(f"Remedy: {finding.remedy}"))
         return element("li", level, element("strong", finding.check), f": {finding.detail}", remedy)
-
-    is_thorough = "full" in site.query
-    findings = sorted(Doctor(site.store).findings(is_thorough), key=lambda f: f.level == "ok")
-    more = link("Also read every log, and try a handoff", "/web/health?full=1")
-    return "Health", (not is_thorough and dim_line(more), row_list(map(row, findings), ""))
 
 
 # --- Actions on the web: each says what it did, can be undone, and is safe to repeat --------------
@@ -25793,7 +25670,7 @@ def health_view(site: Site) -> View:
 class OutOfDate(AiMemoryError):
     """A form was made from something that has changed since."""
 
-    def __init__(self, message: str, seen: str, present: str = "") -> None:
+    def __init__(self, message: str, seen: str = "", present: str = "") -> None:
         super().__init__(message)
         self.seen = seen  # what a form would be made from now
         self.present = present  # the text that would be replaced
@@ -25805,10 +25682,10 @@ class Actions:
     Each change is a Revision, and so has the same Undo.
     """
 
-    def __init__(self, site: Site, fields: list[tuple[str, str]]) -> None:
+    def __init__(self, site: Site, form: dict[str, list[str]]) -> None:
         self.site = site
         self.project = site.project
-        self.form = dict(fields)
+        self.form = {name: values[-1] for name, values in form.items()}
         self.text = plain_newlines(self.form.get("text", ""))
 
     def is_outdated(self, present: str) -> bool:
@@ -25817,37 +25694,38 @@ class Actions:
     def done(self, text: str, following: str = "") -> Done:
         """With an Undo if something was changed. The memories come next, unless it says."""
         report = self.project.last_change
-        undo = undo_form(self.site, report) if report else None
+        undo = self.site.undo_form(report) if report else None
         return Done(text, following or self.site.address("memories"), undo)
 
     # Handoffs
 
     def on_handoff(self, wanted: str, action: str) -> Done:
         offer = self.project.scope.offer()
-        card = find_session(offer, wanted)
+        task = WebTask(offer, find_session(offer, wanted))
         if action in ("cancel", "use"):
-            return self.change_delivery(offer, card, is_wanted=action == "use")
-        here = self.site.address("handoff", handoff_id(card))
-        if action == "note" and self.text.strip() == note_on(offer.store, card):
+            return self.change_delivery(task, is_wanted=action == "use")
+        here = self.site.address("handoff", task.id)
+        if action == "note" and self.text.strip() == task.note():
             return self.done("The note is saved already.", here)
-        self.check_task(offer, card)
+        self.check_task(task)
         job = "rewrite" if action == "edit" else action
         self.project.change_task(wanted, job, "" if action == "reset" else self.text)
         said = {
             "rewrite": "Replaced the account with your text.",
             "reset": "The handoff is the automatic one again.",
         }
-        return self.done(said.get(job) or self.fate_of_note(card), here)
+        return self.done(said.get(job) or self.fate_of_note(task), here)
 
-    def fate_of_note(self, card: Card) -> str:
-        if not (note := defused(note_on(self.site.store, card))):
+    @staticmethod
+    def fate_of_note(task: WebTask) -> str:
+        if not (note := defused(task.note())):
             return "Removed the note."
-        if note in (told_at_start(self.site.store, card, next_agent(card)) or ""):
+        if note in (task.told_at_start(task.next_agent()) or ""):
             return "Saved your note. The next session reads it first."
         return "Saved your note. It goes only with this task, which the next session isn't given."
 
-    def check_task(self, offer: Offer, card: Card) -> None:
-        if not self.is_outdated(present := handoff_state(offer, card)):
+    def check_task(self, task: WebTask) -> None:
+        if not self.is_outdated(present := task.state()):
             return
         worked, delivery, note = present.split(" ")
         before = self.form["seen"].split(" ")
@@ -25857,23 +25735,22 @@ class Actions:
             "its note was changed": note not in before,
         }
         message = " and ".join(words for words, holds in changes.items() if holds)
-        text = note_on(offer.store, card) if note not in before else ""
+        text = task.note() if note not in before else ""
         raise OutOfDate(f"Since that page was shown, {message}. Nothing was changed", present, text)
 
-    def change_delivery(self, offer: Offer, card: Card, is_wanted: bool) -> Done:
-        title = f"'{card.get('title', '')}'"
+    def change_delivery(self, task: WebTask, is_wanted: bool) -> Done:
+        title = f"'{task.card.get('title', '')}'"
         tasks = self.site.address()
-        delivery = delivery_of(offer, card, takers_in(offer.ledger))[0]
-        if is_wanted and offer.is_chosen(card) and is_next(offer, card):
+        if is_wanted and task.offer.is_chosen(task.card) and task.is_next():
             return self.done(f"{title} goes next already.", tasks)
-        if not is_wanted and delivery == "cancelled":
+        if not is_wanted and task.delivery == "cancelled":
             return self.done(f"{title} is closed already.", tasks)
-        self.check_task(offer, card)
-        self.project.change_task(handoff_id(card), "choose" if is_wanted else "close")
+        self.check_task(task)
+        self.project.change_task(task.id, "choose" if is_wanted else "close")
         if is_wanted:
             return self.done(f"{title} goes next in its folder.", tasks)
         warning = ""
-        if holder := offer.holders.get(card["session"]):
+        if holder := task.offer.holders.get(task.card["session"]):
             window = f"An open {agent_named(holder['agent']).title} window"
             warning = f" {window} has its text already, and is told so at its next prompt."
         return self.done(f"Closed {title}, and no other task.{warning}", tasks)
@@ -25890,9 +25767,7 @@ class Actions:
         if action == "forget":
             return self.done("That memory is forgotten already.")
         if self.is_outdated(""):
-            raise OutOfDate(
-                "That memory has been forgotten since. Your text would be a new one", ""
-            )
+            raise OutOfDate("That memory has been forgotten since. Your text would be a new one")
         self.form["kind"] = "rule" if "rule" in self.form else "fact"
         return self.remember()
 
@@ -25918,9 +25793,8 @@ class Actions:
         revision = self.project.revision("remember")
         memory = home.remember(self.text, None, "pin" in self.form, is_rule, revision)
         if (change := revision.changes[0]).kind == "confirmed":
-            return Done(
-                f"{brief_text(memory)} is remembered already.", self.site.address("memories")
-            )
+            self.project.last_change = None  # which leaves nothing to undo
+            return self.done(f"{brief_text(memory)} is remembered already.")
         self.project.last_change = home.last_change
         told = f"Remembered as a {'rule' if memory.rule else 'fact'}: {brief_text(memory)}"
         told = f"What was remembered is now {change.detail}" if change.kind == "changed" else told
@@ -25974,101 +25848,47 @@ class Actions:
 
     def on_page(self, action: str) -> Done:
         path = page_name(self.form.get("path", "").strip())
-        old = self.project.page_source(path)
+        editor = PageEditor(self.project, path)
+        old = editor.source
         listing = self.site.address("pages")
         if action == "delete" and not old:
-            return Done(f"{path} is removed already.", listing)
-        if action == "save" and old and self.is_saved_as(self.text, old):
-            return Done(f"{path} is saved already.", self.site.address("p", path))
+            return self.done(f"{path} is removed already.", listing)
+        if action == "save" and old and editor.is_saved_as(self.text):
+            return self.done(f"{path} is saved already.", self.site.address("p", path))
         if old and self.is_outdated(digest(old)):  # where there is none, nothing can be lost
-            raise OutOfDate(self.page_news(path), digest(old), old)
+            cause = f"The page {path} is not as it was when it was shown"
+            if self.form["seen"] == digest(""):
+                cause = f"There is a page called {path} already"
+            raise OutOfDate(f"{cause}. Nothing was changed", digest(old), old)
         if action == "delete":
             self.project.delete_page(path)
             return self.done(f"Moved {path} to the archive.", listing)
-        was_plain = not old or self.is_plain_utf8(path)
-        text = with_title_put_back(self.text, old)
-        path = self.project.write_page(path, text, {}, as_typed=bool(old))
-        news = self.side_effects(self.project.page_source(path))
-        news += [] if was_plain else ["It is now UTF-8 with no byte order mark."]
+        path, news = editor.save(self.text)
         return self.done(" ".join((f"Saved {path}.", *news)), self.site.address("p", path))
 
-    def is_plain_utf8(self, path: str) -> bool:
-        data = find_page(self.project.scope, path, or_global=False)[1].read_bytes()
-        return (
-            json.detect_encoding(data) == "utf-8" and utf8(data.decode("utf-8", "replace")) == data
-        )
 
-    def side_effects(self, saved: str) -> list[str]:
-        """What saving did to lines that the person left as they were, or typed otherwise."""
-        kept = {line.rstrip() for line in saved.splitlines()}
-        typed = enumerate(self.text.splitlines(), 1)
-        changed = [str(number) for number, line in typed if line.rstrip() not in kept]
-        news = []
-        if changed:
-            has_secret = saved.count(REDACTED) > self.text.count(REDACTED)
-            why = "had what looks like a secret, which was redacted" if has_secret else "changed"
-            lines = f"Line{'s' if changed[1:] else ''} {one_line(', '.join(changed), 100)}"
-            news.append(f"{lines} {why}. Undo gives back the file as it was.")
-        if FRONT_MATTER.match(saved) and not FRONT_MATTER.match(self.text):
-            news.append("Its title and date were put at its top.")
-        return news
-
-    def page_news(self, path: str) -> str:
-        if self.form["seen"] == digest(""):
-            return f"There is a page called {path} already. Nothing was changed"
-        return f"The page {path} is not as it was when it was shown. Nothing was changed"
-
-    @staticmethod
-    def is_saved_as(typed: str, stored: str) -> bool:
-        """Saving adds a title and a date."""
-        with contextlib.suppress(ValueError):
-            (fields, body), (own_fields, own_body) = map(split_front_matter, (typed, stored))
-            added = own_fields.keys() - fields.keys() - {"title", "date"}
-            return (
-                body.strip() == own_body.strip() and not added and own_fields | fields == own_fields
-            )
-        return False
-
-
-def error_view(error: Exception, address: str, fields: list[tuple[str, str]], back: str) -> Html:
+def error_view(error: Exception, address: str, form: dict[str, list[str]], back: str) -> Html:
     """What went wrong, the form again with all that was typed, and the way back."""
-    hidden = {
-        name: [v for _, v in own] for name, own in grouped(fields, operator.itemgetter(0)).items()
-    }
-    typed = hidden.pop("text", None)
-    name = (
-        "path" in hidden
-        and typed
-        and element("input", name="path", value=hidden.pop("path")[0], aria_label="Its name")
-    )
-    present = None
-    if isinstance(error, OutOfDate):
-        hidden["seen"] = [error.seen]
-        present = error.present and (
-            element("h2", "It now says"),
-            element("pre.card", error.present),
-        )
-    box: object = typed and (
-        element("h2", "What you typed"),
-        name,
-        text_box("What you typed", typed[0], 8),
-    )
-    if typed and "/remember/" in address:
-        box = (box, element("p", kind_choice(hidden.pop("kind", [""])[0])))
-    label = "Do it all the same" if isinstance(error, OutOfDate) else "Try again"
     cause = cause_of(error)
-    return joined_html(
-        element("p.card problem", with_code(f"{cause[:1].upper()}{cause[1:]}."), role="alert"),
-        present,
-        (typed or isinstance(error, OutOfDate)) and post_form(address, label, box, **hidden),
-        dim_line(link("Go back", back), link("All projects", "/web")),
-    )
+    parts: list[object] = [alert(with_code(f"{cause[:1].upper()}{cause[1:]}."))]
+    fields: list[object] = []
+    if typed := form.pop("text", None):
+        name = "path" in form and line_box("path", "Its name", value=form.pop("path")[0])
+        box = text_box("What you typed", typed[0], 8)
+        fields += [element("h2", "What you typed"), name, box]
+        if "/remember/" in address:
+            fields.append(element("p", kind_choice(form.pop("kind", [""])[0])))
+    if isinstance(error, OutOfDate):
+        if error.present:
+            parts += [element("h2", "It now says"), element("pre.card", error.present)]
+        form["seen"] = [error.seen]
+        parts.append(post_form(address, "Do it all the same", fields, **form))
+    elif typed:
+        parts.append(post_form(address, "Try again", fields, **form))
+    return joined_html(parts, dim_line(link("Go back", back), link("All projects", "/web")))
 
 
 # --- Routes: what the server answers --------------------------------------------------------------
-
-THINGS_DONE: dict[str, Done] = {}  # until the browser that asked has been told
-LAST_DONE: dict[tuple[str, bytes], Done] = {}  # the latest action, by its address and form
 
 
 class Response(msgspec.Struct):
@@ -26091,9 +25911,7 @@ class BatchItem(msgspec.Struct):
     body: dict[str, object] | str
 
 
-API_PROJECT = "/api/v1/workspaces/(?P<workspace>[^/]+)/projects/([^/]+)"
-WEB_PROJECT = "/web/w/(?P<workspace>[^/]+)/([^/]+)"
-ROUTES: list[tuple[str, str, Callable[..., object]]] = []
+ROUTES: list[tuple[str, str, Callable[..., Any]]] = []
 
 
 def as_route(method: str, path: str) -> Callable[[Answer], Answer]:
@@ -26120,9 +25938,29 @@ class UnheardHook(Hook):
 class Request:
     """One request that has passed the server's guards."""
 
+    API_PROJECT = "/api/v1/workspaces/(?P<workspace>[^/]+)/projects/([^/]+)"
+    WEB_PROJECT = "/web/w/(?P<workspace>[^/]+)/([^/]+)"
+    # Beside the methods under `as_route`: the views' classes, and the actions.
+    WEB_ROUTES: list[tuple[str, str, Callable[..., Any]]] = [
+        ("GET", "/(?:web/?)?", HomeView),
+        ("GET", WEB_PROJECT + "/?", ProjectView),
+        ("GET", WEB_PROJECT + "/why", WhyView),
+        ("GET", WEB_PROJECT + "/handoff/([^/]+)", HandoffView),
+        ("GET", WEB_PROJECT + "/memories", MemoriesView),
+        ("GET", WEB_PROJECT + "/pages", PagesView),
+        ("GET", WEB_PROJECT + "/p/(.+)", PageView),
+        ("GET", WEB_PROJECT + "/stats", StatisticsView),
+        ("GET", "/web/health", HealthView),
+        ("POST", WEB_PROJECT + "/handoff/([^/]+)/(note|reset|edit|cancel|use)", Actions.on_handoff),
+        ("POST", WEB_PROJECT + "/memories/(remember|edit|forget|undo)/([^/]+)", Actions.on_memory),
+        ("POST", WEB_PROJECT + "/suggestions/(accept|dismiss)/([^/]+)", Actions.on_suggestion),
+        ("POST", WEB_PROJECT + "/pages/(save|delete)", Actions.on_page),
+    ]
     MOST_BATCHED = 256
     DONE_COOKIE = "ai_memory_done"
     ACTING = threading.Lock()
+    THINGS_DONE: dict[str, Done] = {}  # until the browser that asked has been told
+    LAST_DONE: dict[tuple[str, bytes], Done] = {}  # the latest action, by its address and form
     NO_FOLDER = "/ai-memory/scratch"  # where a remote event with no `cwd` is filed
     ROUTED = {
         route: declared
@@ -26154,7 +25992,7 @@ class Request:
 
     def dispatch(self, method: str) -> Response:
         allowed = []
-        for own_method, path, function in ROUTES:
+        for own_method, path, function in ROUTES + self.WEB_ROUTES:
             if not (found := re.fullmatch(path, self.path)):
                 continue
             if own_method == method:
@@ -26162,6 +26000,10 @@ class Request:
                 arguments = [*map(unquote, found.groups())]
                 if "workspace" in found.groupdict():
                     arguments[:2] = [qualified(*arguments[:2])]
+                if method == "POST" and path.startswith(self.WEB_PROJECT):
+                    return self.act(function, *arguments)
+                if isinstance(function, type):
+                    return self.view(function, *arguments)
                 answer = function(self, *arguments)
                 return answer if isinstance(answer, Response) else json_response(answer)
             allowed.append(own_method)
@@ -26182,21 +26024,16 @@ class Request:
         title = {404: "Not found", 409: "That has changed"}.get(status, "That didn't work")
         return Response(status, web_document(site.banner(), (title, content)), "text/html")
 
-    def limit(self, default: int) -> int:
-        return msgspec.convert(self.query.get("limit", default), Limit, strict=False)
-
     def remote_hook(
         self, query: dict[str, str], payload: Json | None, kind: type[Hook] = UnheardHook
     ) -> Hook:
         if payload is None:
             raise AiMemoryError(BAD_PAYLOAD)
-        flags = HookFlags(
-            {"--event": query.get("event", ""), "--agent": query.get("agent", "other")}
-        )
+        flags = {"--event": query.get("event", ""), "--agent": query.get("agent", "other")}
         fallbacks: Json = {key: query[key] for key in ("session_id", "ingest_key") if key in query}
         cwd = first_text(payload, *CWD_FIELDS) or query.get("cwd")
         payload = {**fallbacks, **payload, "cwd": checked_folder(cwd or self.NO_FOLDER)}
-        hook = kind(self.store, flags, payload, is_remote=True)
+        hook = kind(self.store, HookFlags(flags), payload, is_remote=True)
         if not cwd and (name := project_named_in(query)):
             named = find_scope(self.store, name, create=True).checkout
             project = hook.project
@@ -26228,16 +26065,14 @@ class Request:
     def handoff(self) -> Response:
         agent = agent_named(self.query.get("agent", ""))
         if "session_id" in self.query and agent.name in AGENTS:
-            text = self.remote_hook(
-                self.query | {"event": "session-start"}, {}, AnsweringHook
-            ).run()
+            query = self.query | {"event": "session-start"}
+            text = self.remote_hook(query, {}, AnsweringHook).run()
         else:  # no hook will follow to confirm that it arrived
             folder = self.query.get("cwd", "")
             name = "" if folder else project_named_in(self.query)
             cwd = "" if name else folder or self.NO_FOLDER
-            project = Operations.on(
-                self.wiki, name, cwd, creates=True, caller={"agent": agent.name}
-            )
+            caller: Card = {"agent": agent.name}
+            project = Operations.on(self.wiki, name, cwd, creates=True, caller=caller)
             taken = project.accept_handoff()
             text = taken[1] if taken else ""
         return Response(200, text, "text/markdown")
@@ -26248,10 +26083,10 @@ class Request:
         if (reply := server.answer_bytes(self.body)) is None:
             return Response(202)
         code = as_dict(as_dict(reply).get("error")).get("code")
-        is_stateless = self.headers.get("mcp-protocol-version") == STATELESS_VERSION
-        if code in (NO_SUCH_METHOD, INVALID_PARAMS) and not is_stateless:
+        is_stateless = self.headers.get("mcp-protocol-version") == server.STATELESS_VERSION
+        if code in (server.NO_SUCH_METHOD, server.INVALID_PARAMS) and not is_stateless:
             code = None  # older clients take a 404 for a session that has expired
-        return json_response(reply, 404 if code == NO_SUCH_METHOD else 400 if code else 200)
+        return json_response(reply, 404 if code == server.NO_SUCH_METHOD else 400 if code else 200)
 
     @as_route("GET", "/api/v1/workspaces")
     def workspaces(self) -> object:
@@ -26271,13 +26106,9 @@ class Request:
         where = project_named_in(self.query), self.query.get("cwd", "")
         project = Operations.on(self.wiki, *(where if any(where) else (GLOBAL, "")))
         scopes = [] if any(where) else all_scopes(self.store)
-        words = first_text(self.query, "q", "query")
-        return project.search(
-            words,
-            self.limit(10),
-            scopes,
-            project.filters(*(self.query.get(name, "") for name in FILTER_FIELDS)),
-        )
+        limit = msgspec.convert(self.query.get("limit", 10), Limit, strict=False)
+        filters = project.filters(*(self.query.get(name, "") for name in FILTER_FIELDS))
+        return project.search(first_text(self.query, "q", "query"), limit, scopes, filters)
 
     @as_route("GET", API_PROJECT + "/pages/(.+)")
     def project_page(self, name: str, path: str) -> object:
@@ -26293,100 +26124,55 @@ class Request:
         declared = self.ROUTED[route]
         arguments = arguments_type(declared, "route")
         needed = {field.name: "" for field in msgspec.structs.fields(arguments) if field.required}
-        given = msgspec.structs.asdict(
-            msgspec.convert(needed | self.query, arguments, strict=False)
-        )
-        return declared.function(
-            Operations.on(self.wiki, name), **arguments_for(declared, "route", given)
-        )
+        converted = msgspec.convert(needed | self.query, arguments, strict=False)
+        given = arguments_for(declared, "route", msgspec.structs.asdict(converted))
+        return declared.function(Operations.on(self.wiki, name), **given)
 
-    def site_of(self, name: str) -> Site:
-        self.site = Site(self.wiki, Operations.on(self.wiki, name) if name else None, self.query)
+    def site_of(self, name: str, kind: type[Site] = Site) -> Any:
+        project = Operations.on(self.wiki, name) if name else None
+        self.site = kind(self.wiki, project, self.query)
         return self.site
 
-    def view(self, view: Callable[..., View], name: str, *rest: str) -> Response:
-        site = self.site_of(name)
-        shown = view(site, *rest)
-        told = re.search(rf"\b{self.DONE_COOKIE}=(\w+)", self.headers.get("cookie", ""))
-        done = THINGS_DONE.pop(told[1], None) if told else None
-        return Response(200, web_document(site.banner(), shown, done), "text/html")
+    def view(self, kind: type[Site], name: str = "", *rest: str) -> Response:
+        site = self.site_of(name, kind)
+        return self.document(site, site.view(*rest))
 
-    def form(self) -> list[tuple[str, str]]:
-        return parse_qsl(self.body.decode("utf-8", "replace"), keep_blank_values=True)
+    def document(self, site: Site, view: View) -> Response:
+        told = re.search(rf"\b{self.DONE_COOKIE}=(\w+)", self.headers.get("cookie", ""))
+        done = self.THINGS_DONE.pop(told[1], None) if told else None
+        return Response(200, web_document(site.banner(), view, done), "text/html")
+
+    def form(self) -> dict[str, list[str]]:
+        return parse_qs(self.body.decode("utf-8", "replace"), keep_blank_values=True)
 
     def act(self, action: Callable[..., Done], name: str, *rest: str) -> Response:
         """One at a time, so that the second of a double click finds the first done."""
         with self.ACTING:
             done = action(Actions(self.site_of(name), self.form()), *rest)
             if not done.undo:  # only the second is shown, so it must offer the first one's undo
-                done = LAST_DONE.get((self.path, self.body), done)
-            LAST_DONE.clear()
-            THINGS_DONE[key := new_id()] = LAST_DONE[self.path, self.body] = done
-            for old in [*THINGS_DONE][:-20]:
-                THINGS_DONE.pop(old, None)
+                done = self.LAST_DONE.get((self.path, self.body), done)
+            self.LAST_DONE.clear()
+            self.THINGS_DONE[key := new_id()] = self.LAST_DONE[self.path, self.body] = done
+            for old in [*self.THINGS_DONE][:-20]:
+                self.THINGS_DONE.pop(old, None)
         cookie = f"{self.DONE_COOKIE}={key}; Path=/web; HttpOnly; SameSite=Strict; Max-Age=60"
         return redirect(done.next, {"Set-Cookie": cookie})
 
-    @as_route("GET", "/(?:web/?)?")
-    def web_home(self) -> Response:
-        return self.view(home_view, "")
-
     @as_route("GET", "/web/search")
     def web_search(self) -> Response:
-        return self.view(search_view, self.query.get("project", ""))
-
-    @as_route("GET", "/web/health")
-    def web_health(self) -> Response:
-        return self.view(health_view, "")
-
-    @as_route("GET", WEB_PROJECT + "/?")
-    def web_project(self, project: str) -> Response:
-        return self.view(project_view, project)
-
-    @as_route("GET", WEB_PROJECT + "/(stats|memories|pages|why)")
-    def web_part(self, project: str, part: str) -> Response:
-        views = {
-            "stats": stats_view,
-            "memories": memories_view,
-            "pages": pages_view,
-            "why": why_view,
-        }
-        return self.view(views[part], project)
-
-    @as_route("GET", WEB_PROJECT + "/p/(.+)")
-    def web_page(self, project: str, path: str) -> Response:
-        return self.view(page_view, project, path)
+        return self.view(SearchView, self.query.get("project", ""))
 
     @as_route("GET", WEB_PROJECT + "/s/(.+)")
     def web_session(self, project: str, session_id: str) -> Response:
         """What holds for every project was learned in one, which may be another."""
         try:
-            return self.view(lambda site: Conversation(site, session_id).view(), project)
+            site = self.site_of(project)
+            return self.document(site, Conversation(site, session_id).view())
         except NotFound:
             for scope in all_scopes(self.store):
                 if session_id in map(handoff_id, sessions_with_work(scope.offer())):
                     return redirect(project_address(scope.id, "s", session_id, **self.query))
             raise
-
-    @as_route("GET", WEB_PROJECT + "/handoff/([^/]+)")
-    def web_handoff(self, project: str, session_id: str) -> Response:
-        return self.view(handoff_view, project, session_id)
-
-    @as_route("POST", WEB_PROJECT + "/handoff/([^/]+)/(note|reset|edit|cancel|use)")
-    def web_change_handoff(self, name: str, session_id: str, action: str) -> Response:
-        return self.act(Actions.on_handoff, name, session_id, action)
-
-    @as_route("POST", WEB_PROJECT + "/memories/(remember|edit|forget|undo)/([^/]+)")
-    def web_change_memory(self, name: str, action: str, target: str) -> Response:
-        return self.act(Actions.on_memory, name, action, target)
-
-    @as_route("POST", WEB_PROJECT + "/suggestions/(accept|dismiss)/([^/]+)")
-    def web_change_suggestion(self, name: str, action: str, target: str) -> Response:
-        return self.act(Actions.on_suggestion, name, action, target)
-
-    @as_route("POST", WEB_PROJECT + "/pages/(save|delete)")
-    def web_change_page(self, name: str, action: str) -> Response:
-        return self.act(Actions.on_page, name, action)
 
 
 # --- The server: who may ask, and its life from start to Ctrl-C -----------------------------------
@@ -26449,10 +26235,8 @@ class Handler(RequestHandler):
         host = headers.get("host", "")
         if not host or not self.path.startswith("/") or self.path.startswith("//"):
             return Response(400, "a request needs a Host header and a plain path\n")
-        if (
-            not self.server.is_own(host)
-            or headers.get("origin", f"http://{host}") != f"http://{host}"
-        ):
+        origin = f"http://{host}"
+        if not self.server.is_own(host) or headers.get("origin", origin) != origin:
             return Response(403, "foreign Host or Origin\n")
         if self.path.partition("?")[0] == "/healthz":
             return json_response({"status": "ok", "name": "ai-memory", "version": __version__})
@@ -26463,13 +26247,13 @@ class Handler(RequestHandler):
     def sender_refusal(self, headers: dict[str, str]) -> Response | None:
         if self.server.token:
             return self.sign_in(headers)
-        return (
-            Response(403, "another site sent this\n") if self.is_from_elsewhere(headers) else None
-        )
+        if self.is_from_elsewhere(headers):
+            return Response(403, "another site sent this\n")
+        return None
 
     def sign_in(self, headers: dict[str, str]) -> Response | None:
         server = self.server
-        (path, _, query) = self.path.partition("?")
+        path, _, query = self.path.partition("?")
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = dict(parse_qsl(query)).get("token", "").strip()
         pasted = unquote(given.rpartition("/web?token=")[2])  # the whole link, in the box
@@ -26481,9 +26265,8 @@ class Handler(RequestHandler):
             return None
         wanted = utf8(f"{server.cookie}={server.cookie_value}")
         cookies = (utf8(pair.strip()) for pair in headers.get("cookie", "").split(";"))
-        if not self.is_from_elsewhere(headers) and any(
-            hmac.compare_digest(c, wanted) for c in cookies
-        ):
+        has_cookie = any(hmac.compare_digest(cookie, wanted) for cookie in cookies)
+        if has_cookie and not self.is_from_elsewhere(headers):
             return None
         return self.token_request(path, "token" in dict(parse_qsl(query)))
 
@@ -26505,16 +26288,10 @@ class Handler(RequestHandler):
         headers = {"WWW-Authenticate": "Bearer"}
         if path != "/" and not path.startswith("/web"):
             return Response(401, self.NEEDS_TOKEN, headers=headers)
-        box = element(
-            "input",
-            type="password",
-            name="token",
-            aria_label="The token",
-            placeholder="Or paste it",
-            autocomplete="one-time-code",
-        )
+        hints = {"placeholder": "Or paste it", "autocomplete": "one-time-code"}
+        box = line_box("token", "The token", type="password", **hints)
         content = (
-            was_given and element("p.card problem", "That is not the token.", role="alert"),
+            was_given and alert("That is not the token."),
             element("p", with_code(self.NEEDS_TOKEN)),
             element("form.line", box, element("button", "Sign in")),
         )
@@ -26537,6 +26314,7 @@ class Handler(RequestHandler):
 
 class Server(TcpServer):
     CATCH_UP_SECONDS = 3
+    SESSIONS_COUNTED_AHEAD = 300
 
     daemon_threads = True
     block_on_close = False
@@ -26553,10 +26331,9 @@ class Server(TcpServer):
         self.wiki = Wiki(store, is_on_timer=True)
         self.token = token
         self.address_family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        handler = with_base(Handler, http.server.BaseHTTPRequestHandler)
         try:
-            super().__init__(
-                (self.host, port), with_base(Handler, http.server.BaseHTTPRequestHandler)
-            )
+            super().__init__((self.host, port), handler)
         except OSError as error:
             remedy = "choose another with --bind, such as --bind 127.0.0.1:49375"
             raise AiMemoryError(f"cannot listen on {bind}: {error.strerror}; {remedy}") from error
@@ -26581,71 +26358,54 @@ class Server(TcpServer):
         if not isinstance(error := sys.exception(), (ConnectionError, TimeoutError)):
             print(f"ai-memory: a request failed: {error!r}", file=sys.stderr)
 
+    def run(self, opens_browser: bool) -> None:
+        store = self.wiki.store
+        self.on_stop_signals(self.stop_once)
+        replace_file(store.path("local", "serve.url"), self.url().encode())
+        link = f"{self.url()}/web" + (self.token and f"?token={quote(self.token, safe='')}")
+        print(f"Listening on {self.url()}\nData directory: {plain_path(store.folder)}")
+        print(f"Open {link}\nPress Ctrl-C to stop.", flush=True)
+        threading.Thread(target=self.keep_up, daemon=True).start()
+        if opens_browser:
+            environment = child_environment()  # `webbrowser` has no way to be given one
+            os.environ.clear()
+            os.environ.update(environment)
+            threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+        self.serve_forever(poll_interval=0.25)
+
+    @staticmethod
+    def on_stop_signals(handler: Callable[..., None] | int) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
+
+    def stop_once(self, *_: object) -> None:
+        self.on_stop_signals(signal.SIG_IGN)  # the launcher passes on a Ctrl-C that we got too
+        raise KeyboardInterrupt
+
+    def count_ahead(self) -> None:
+        """So that the first statistics don't wait for every log."""
+        cards = (card for scope in all_scopes(self.wiki.store) for card in scope.sessions())
+        for card in sorted(cards, key=lambda card: card["worked"])[-self.SESSIONS_COUNTED_AHEAD :]:
+            counted_events(self.wiki, card)
+
     def keep_up(self) -> None:
         last_cause = ""
         synced_at = 0
         markdown_parser()  # or the first page would wait for it
         with contextlib.suppress(Exception):  # only a head start; a view would say what is wrong
-            count_ahead(self.wiki)
+            self.count_ahead()
         while True:
             try:
                 maintain(self.wiki)
                 if now_ms() - synced_at > SYNC_INTERVAL:
                     synced_at = now_ms()
                     sync_by_itself(self.wiki.store)
-                    threading.Thread(
-                        target=reflect_by_itself, args=[self.wiki], daemon=True
-                    ).start()
+                    reflecting = functools.partial(reflect_by_itself, self.wiki)
+                    threading.Thread(target=reflecting, daemon=True).start()
             except Exception as error:  # whatever it was, the next round may go well
                 if last_cause != (last_cause := cause_of(error)):
                     print(f"ai-memory: {last_cause}", file=sys.stderr)
             time.sleep(self.CATCH_UP_SECONDS)
-
-
-def on_stop_signals(handler: Callable[..., None] | int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handler)
-
-
-def stop_once(*_: object) -> None:
-    on_stop_signals(signal.SIG_IGN)  # the launcher passes on a Ctrl-C that we also got ourselves
-    raise KeyboardInterrupt
-
-
-def server_token(store: Store) -> str:
-    file = store.path("local", "token")
-    token = os.environ.get("AI_MEMORY_AUTH_TOKEN", "").strip() or read_file(file).decode().strip()
-    if not token:
-        raise AiMemoryError(f"{file} is empty; delete it to get a new token")
-    return token
-
-
-def serve(store: Store, bind: str, needs_token: bool, opens_browser: bool) -> None:
-    def open_browser(link: str) -> None:
-        environment = child_environment()  # `webbrowser` has no way to be given one
-        os.environ.clear()
-        os.environ.update(environment)
-        threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
-
-    create_store(store)
-    token = server_token(store) if needs_token else ""
-    with (
-        as_only_server(store),
-        with_base(Server, socketserver.ThreadingTCPServer)(store, bind, token) as server,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        on_stop_signals(stop_once)
-        replace_file(store.path("local", "serve.url"), server.url().encode())
-        link = (
-            f"{server.url()}/web?token={quote(token, safe='')}" if token else f"{server.url()}/web"
-        )
-        print(f"Listening on {server.url()}\nData directory: {plain_path(store.folder)}")
-        print(f"Open {link}\nPress Ctrl-C to stop.", flush=True)
-        threading.Thread(target=server.keep_up, daemon=True).start()
-        if opens_browser:
-            open_browser(link)
-        server.serve_forever(poll_interval=0.25)
-    print("Stopped.")
 
 
 # --- Shell completions: one table of words, in each shell's syntax --------------------------------
@@ -26727,12 +26487,6 @@ def completion_cases(commands: dict[str, Json]) -> Iterator[tuple[str, Iterable[
     yield "*", [*commands, "--help", "--version", "--data-dir"]
 
 
-def completion_script(shell: str, commands: dict[str, Json]) -> str:
-    script, case = COMPLETIONS[shell]
-    cases = (case.format(pattern=p, words=" ".join(w)) for p, w in completion_cases(commands))
-    return script.replace("@COMMANDS", " ".join(commands)).replace("@CASES", "\n".join(cases))
-
-
 # --- Commands that set up and check ---------------------------------------------------------------
 
 Options = argparse.Namespace
@@ -26747,9 +26501,23 @@ class Command(msgspec.Struct):
 COMMANDS: dict[str, Command] = {}
 
 
-def as_command(name: str, summary: str, arguments: Json) -> Callable[[Answer], Answer]:
+class Invocation:
+    """A command of several steps, which share its store and its flags. It starts at `run`."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        self.store = store
+        self.options = options
+
+    def tell(self, value: object, text: str) -> None:
+        tell(self.options.json, value, text)
+
+
+def as_command(name: str, summary: str, *arguments: Json) -> Callable[[Answer], Answer]:
+    def flags() -> Json:
+        return {spellings: own[spellings] for own in arguments for spellings in own}
+
     def register(function: Any) -> Any:
-        COMMANDS[name] = Command(function, summary, lambda: arguments)
+        COMMANDS[name] = Command(function, summary, flags)
         return function
 
     return register
@@ -26767,50 +26535,61 @@ def time_span(text: str) -> int:
     return int(text)
 
 
-def truth(text: str) -> bool:
-    return bool(("false", "true").index(text.lower()))  # argparse reports the ValueError
+def argument(spellings: str, text: str = "", **settings: object) -> Json:
+    """A flag or a positional argument, with its help and with its settings for argparse."""
+    return {spellings: {"help": text, **settings} if text else settings}
 
 
-def switch(text: str) -> Json:
-    return {"action": "store_true", "help": text}
+def switch(spellings: str, text: str, **settings: object) -> Json:
+    return {spellings: {"help": text, "action": "store_true", **settings}}
 
 
-JSON_FLAG = {"--json": switch("print JSON")}
-AGENT_FLAG = {"--agent": {"help": f"{', '.join(INSTALLERS)} (default: all that are found)"}}
+def truth_flag(spellings: str, text: str) -> Json:
+    def truth(given: str) -> bool:
+        return bool(("false", "true").index(given.lower()))  # argparse reports the ValueError
+
+    return argument(spellings, text, nargs="?", const=True, type=truth, metavar="true|false")
+
+
+JSON_FLAG = switch("--json", "print JSON")
+AGENT_FLAG = argument("--agent", f"{', '.join(INSTALLERS)} (default: all that are found)")
 CLIENT_HELP = f"{', '.join(CLIENTS)} (default: all that are found)"
-TARGET_HELP = f"default: whichever of {', '.join(INSTRUCTION_FILES)} are in this folder"
-TARGET_FLAG = {"--target": {"action": "append", "metavar": "FILE", "help": TARGET_HELP}}
-APPLY_FLAG = {"--apply": switch("write the change, after a backup (default: only show it)")}
-
+TARGET_FLAG = argument(
+    "--target",
+    f"default: whichever of {', '.join(INSTRUCTION_FILES)} are in this folder",
+    action="append",
+    metavar="FILE",
+)
+APPLY_FLAG = switch("--apply", "write the change, after a backup (default: only show it)")
+CONFIRM_FLAG = switch("--confirm --force", "erase without asking")
+DRY_RUN_FLAG = switch("--dry-run", DRY_RUN.help)
 SCOPE_FLAGS = {
-    "--project": {"default": "", "help": "a project's name or id (default: this folder's)"},
-    "--workspace": {"default": "", "help": argparse.SUPPRESS},
+    **argument("--project", "a project's name or id (default: this folder's)", default=""),
+    **argument("--workspace", argparse.SUPPRESS, default=""),
 }
 MEMORY_FLAGS = {
-    "--global": switch("the memories that every project shares") | {"dest": "is_global"},
+    **switch("--global", "the memories that every project shares", dest="is_global"),
     **SCOPE_FLAGS,
     **JSON_FLAG,
 }
-CONFIRM_FLAG = {"--confirm --force": switch("erase without asking")}
-DRY_RUN_FLAG = {"--dry-run": switch(DRY_RUN.help)}
-
+ANY_NAMESPACE = argument("--namespace --ns", "only this one", default="") | SCOPE_FLAGS
+ONE_KEY = argument("key") | argument("--namespace --ns", default="default") | SCOPE_FLAGS
+FIND_FLAGS = {
+    **argument("--limit", type=positive_number, default=50),
+    **argument("--days", "only the last so many", type=positive_number),
+    **JSON_FLAG,
+    **ANY_NAMESPACE,
+}
+ONE_SESSION = {
+    **argument("id", "ours or the agent's (default: the latest here)", nargs="?", metavar="ID"),
+    **argument("-s --session-id", argparse.SUPPRESS),
+    **SCOPE_FLAGS,
+    **JSON_FLAG,
+}
 COMMAND_GROUPS = {
     "memory": "keep keys and values for this project",
     "session": "end, restore or erase a session",
 }
-NAMESPACE = "--namespace --ns"
-ANY_NAMESPACE = {NAMESPACE: {"default": "", "help": "only this one"}, **SCOPE_FLAGS}
-ONE_KEY: Json = {"key": {}, NAMESPACE: {"default": "default"}, **SCOPE_FLAGS}
-RECENT_FLAGS = {"--days": {"type": positive_number, "help": "only the last so many"}, **JSON_FLAG}
-FIND_FLAGS = {"--limit": {"type": positive_number, "default": 50}, **RECENT_FLAGS, **ANY_NAMESPACE}
-ONE_SESSION = {
-    "id": {"nargs": "?", "metavar": "ID", "help": "ours or the agent's (default: the latest here)"},
-    "-s --session-id": {"help": argparse.SUPPRESS},
-    **SCOPE_FLAGS,
-    **JSON_FLAG,
-}
-OPTIONAL_TRUTH = {"nargs": "?", "const": True, "type": truth, "metavar": "true|false"}
-ALWAYS_DONE = {**OPTIONAL_TRUTH, "help": argparse.SUPPRESS}  # claude-flow's scripts ask for these
 
 
 class Step(msgspec.Struct):
@@ -26821,140 +26600,156 @@ class Step(msgspec.Struct):
     carry_out: Callable[[], object]
 
 
-def setup_steps(store: Store, installers: list[Installer]) -> Iterator[Step]:
-    def sessions_to_import(store: Store, installers: list[Installer]) -> int:
-        with contextlib.suppress(AiMemoryError):  # `import sessions` would say why
-            if not is_switched_off(os.environ.get(PERSIST)):
-                return import_sessions(store, installers, dry_run=True).get("to import", 0)
-        return 0
-
-    runtime = Runtime(store)
-    if FROZEN and not is_on_path(runtime):
-        yield Step("put `ai-memory` on your PATH", "", lambda: add_to_path(runtime))
-    for installer in installers:
-        if set(installer.events) - installer.current_events(runtime.command()):
-            what = f"add hooks for {installer.agent.title} to {installer.path()}"
-            add = functools.partial(install_hooks, store, [installer], True, False, is_brief=True)
-            yield Step(what, f"install-hooks --agent {installer.agent.name} --apply", add)
-    if lacking := [installer for installer in installers if not has_our_server(store, installer)]:
-        add = functools.partial(install_mcp, store, lacking, apply=True, is_brief=True)
-        yield Step(
-            "let agents search and write the memory, through MCP", "install-mcp --apply", add
-        )
-    skills = skill_edits(store, installers, is_wanted=True)
-    with contextlib.suppress(AiMemoryError):  # a file that can't be read is someone else's
-        if any(edit().is_changed() for edit in skills.values()):
-            add_skill = functools.partial(edit_settings, skills, apply=True, is_brief=True)
-            yield Step("add a skill that teaches agents to look up the past", "", add_skill)
-    is_under_way = FirstImport(store).progress() and is_locked(store, "importing")
-    if not is_under_way and (count := sessions_to_import(store, installers)):
-        what = f"import {counted(count, 'earlier session')}, which agents may delete after 30 days"
-        yield Step(what, "import sessions", lambda: import_history(store))
-
-
-def import_history(store: Store) -> None:
-    print("Importing the newest first, without secrets.", flush=True)
-    job = FirstImport(store)
-    imported = job.run(is_hurried=may_work_in_background())
-    rest = (
-        " The rest follow in the background, and `status` shows how far." if job.progress() else ""
-    )
-    print(f"Imported {counted(imported, 'session')}.{rest}")
-
-
-def store_to_make(store: Store, options: Options) -> Store:
-    if not options.portable or options.data_dir or os.environ.get("AI_MEMORY_DATA_DIR"):
-        return store
-    if not FROZEN:
-        raise AiMemoryError("--portable needs the downloaded executable; use --data-dir here")
-    beside = os.path.join(os.path.dirname(native_path(sys.executable)), PORTABLE_FOLDER)
-    store = Store(data_folder_of_program() or beside)
-    store.check_format()
-    return store
-
-
 @as_command(
     "init",
     "set everything up: hooks, MCP, the PATH and your earlier sessions",
-    {
-        "-y --yes": switch("don't ask. It sends nothing to a model"),
-        "--reflect": switch("allow `reflect` for every project"),
-        "--portable": switch(f"keep the data in {PORTABLE_FOLDER} beside this executable"),
-    },
+    switch("-y --yes", "don't ask. It sends nothing to a model"),
+    switch("--reflect", "allow `reflect` for every project"),
+    switch("--portable", f"keep the data in {PORTABLE_FOLDER} beside this executable"),
 )
 def command_init(store: Store, options: Options) -> None:
-    store = store_to_make(store, options)
-    store.open_known_values()
-    create_store(store)
-    Runtime(store).install(verify=True)
-    installers = installers_for(None)
-    print(f"Data directory: {plain_path(store.folder)}")
-    print("Agents found:", ", ".join(i.agent.title for i in installers) or "none")
-    if os.path.isfile(store.path(RUST_DATABASE)):
-        print("The Rust ai-memory's data is here too, and stays as it is. To bring it over:")
-        print(f"  {typed_command('import ai-memory', store)}")
-    if store.is_portable:
-        print("Anyone who holds this drive can read the memory on it: it is not encrypted.")
-        print("Installed hooks would name this drive's current place, so start agents like this:")
-        print(f"  {typed_command('run claude', store)}")
-    elif offer_steps(store, [*setup_steps(store, installers)], options.yes):
-        offer_reflection(store, options)
-        print(f"\n{thing_to_try(store, installers)}")
+    InitCommand(store, options).run()
 
 
-def offer_steps(store: Store, steps: list[Step], is_agreed: bool) -> bool:
-    """Returns whether all is set up."""
-    if not steps:
-        print("There is nothing to set up.")
+class InitCommand(Invocation):
+    def run(self) -> None:
+        if self.options.portable:
+            self.move_beside_program()
+        store = self.store
+        store.open_known_values()
+        create_store(store)
+        Runtime(store).install(verify=True)
+        installers = installers_for(None)
+        print(f"Data directory: {plain_path(store.folder)}")
+        print("Agents found:", ", ".join(i.agent.title for i in installers) or "none")
+        if os.path.isfile(store.path(RUST_DATABASE)):
+            print("The Rust ai-memory's data is here too, and stays as it is. To bring it over:")
+            print(f"  {typed_command('import ai-memory', store)}")
+        if store.is_portable:
+            print("Anyone who holds this drive can read the memory on it: it is not encrypted.")
+            reason = "Installed hooks would name this drive's current place"
+            print(f"{reason}, so start agents like this:\n  {typed_command('run claude', store)}")
+        elif self.offer([*self.steps(installers)]):
+            self.offer_reflection()
+            print(f"\n{self.thing_to_try(installers)}")
+
+    def move_beside_program(self) -> None:
+        if self.options.data_dir or os.environ.get("AI_MEMORY_DATA_DIR"):
+            return
+        if not FROZEN:
+            raise AiMemoryError("--portable needs the downloaded executable; use --data-dir here")
+        beside = os.path.join(os.path.dirname(native_path(sys.executable)), PORTABLE_FOLDER)
+        self.store = Store(data_folder_of_program() or beside)
+        self.store.check_format()
+
+    def steps(self, installers: list[Installer]) -> Iterator[Step]:
+        store = self.store
+        runtime = Runtime(store)
+        if FROZEN and not is_on_path(runtime):
+            yield Step("put `ai-memory` on your PATH", "", lambda: add_to_path(runtime))
+        for own in installers:
+            if set(own.events) - own.current_events(runtime.command()):
+                what = f"add hooks for {own.agent.title} to {own.path()}"
+                add = functools.partial(install_hooks, store, [own], True, False, is_brief=True)
+                yield Step(what, f"install-hooks --agent {own.agent.name} --apply", add)
+        if lacking := [own for own in installers if not self.has_our_server(own)]:
+            what = "let agents search and write the memory, through MCP"
+            add = functools.partial(install_mcp, store, lacking, apply=True, is_brief=True)
+            yield Step(what, "install-mcp --apply", add)
+        skills = skill_edits(store, installers, is_wanted=True)
+        with contextlib.suppress(AiMemoryError):  # a file that can't be read is someone else's
+            if any(edit().is_changed() for edit in skills.values()):
+                add_skill = functools.partial(edit_settings, skills, apply=True, is_brief=True)
+                yield Step("add a skill that teaches agents to look up the past", "", add_skill)
+        if count := self.sessions_to_import(installers):
+            sessions = counted(count, "earlier session")
+            what = f"import {sessions}, which agents may delete after 30 days"
+            yield Step(what, "import sessions", self.import_history)
+
+    def has_our_server(self, installer: Installer) -> bool:
+        with contextlib.suppress(AiMemoryError):
+            return without_our_server(self.store, installer).is_changed()
+        return False
+
+    def sessions_to_import(self, installers: list[Installer]) -> int:
+        is_under_way = FirstImport(self.store).progress() and is_locked(self.store, "importing")
+        if not is_under_way and not is_switched_off(os.environ.get(PERSIST)):
+            with contextlib.suppress(AiMemoryError):  # `import sessions` would say why
+                return import_sessions(self.store, installers, dry_run=True).get("to import", 0)
+        return 0
+
+    def import_history(self) -> None:
+        print("Importing the newest first, without secrets.", flush=True)
+        job = FirstImport(self.store)
+        imported = job.run(is_hurried=may_work_in_background())
+        rest = " The rest follow in the background, and `status` shows how far."
+        print(f"Imported {counted(imported, 'session')}.{rest if job.progress() else ''}")
+
+    def offer(self, steps: list[Step]) -> bool:
+        """Returns whether all is set up."""
+        if not steps:
+            print("There is nothing to set up.")
+            return True
+        print("\nThis will, after a backup of each file that it changes:")
+        print("\n".join(f"  - {step.what}" for step in steps))
+        if not (self.options.yes or (is_interactive() and confirm("Go ahead?"))):
+            program = program_for(self.store)
+            print(f"None of that was done. For all of it, run `{program} init --yes`.")
+            for step in (step for step in steps if step.command):
+                print(f"  or only: {program} {step.command}")
+            return False
+        failures = []
+        for step in steps:
+            try:
+                step.carry_out()
+            except EXPECTED_FAILURES as error:  # one agent's bad file shouldn't stop the rest
+                failures.append(cause_of(error))
+        if failures:
+            raise AiMemoryError("\n".join(failures))
         return True
-    print("\nThis will, after a backup of each file that it changes:")
-    print("\n".join(f"  - {step.what}" for step in steps))
-    if not (is_agreed or (is_interactive() and confirm("Go ahead?"))):
-        print(f"None of that was done. For all of it, run `{typed_command('init --yes', store)}`.")
-        for step in (step for step in steps if step.command):
-            print(f"  or only: {typed_command(step.command, store)}")
-        return False
-    carry_out_steps(steps)
-    return True
 
+    def offer_reflection(self) -> None:
+        """For this --yes is not enough: it would send text to a model."""
+        store = self.store
+        options = self.options
+        wiki = Wiki(store)
+        jobs = [Reflecting(wiki, scope) for scope in all_scopes(store) if scope.id != GLOBAL]
+        consents = {name: own for job in jobs for name, own in job.likely_readers().items()}
+        if not consents or agent_at_the_shell():
+            return
+        if jobs[0].record("consents") and not options.reflect:
+            return
+        print("\nYour agents can turn their sessions into lasting memory, for all of them to use.")
+        print(sending_words(jobs, consents, is_once=False, everywhere=True))
+        if FirstImport(store).progress():
+            print("The sessions that are still being imported come on top of that.")
+        is_asked = is_interactive() and not options.yes
+        if options.reflect or (is_asked and confirm("Allow that?", usually=False)):
+            jobs[0].allow(consents, everywhere=True)
+            start_maintain(store)
+            print("Allowed. `status` shows its runs, and `reflect` reads all that is left at once.")
+        else:
+            command = typed_command("reflect", store)
+            print(f"Nothing was sent. To allow it, run in a project: {command}")
 
-def carry_out_steps(steps: list[Step]) -> None:
-    failures = []
-    for step in steps:
-        try:
-            step.carry_out()
-        except EXPECTED_FAILURES as error:  # one agent's bad file shouldn't stop the rest
-            failures.append(cause_of(error))
-    if failures:
-        raise AiMemoryError("\n".join(failures))
-
-
-def thing_to_try(store: Store, installers: list[Installer]) -> str:
-    if not installers:
-        return "Try this: install an agent, such as Claude Code or Codex, and run `init` again."
-    # A PATH that was just changed reaches only new terminals.
-    is_found = FROZEN and is_on_path(Runtime(store))
-    is_usual = is_found and store.folder == native_path(default_data_folder())
-    program = "ai-memory" if is_usual else program_for(store)
-    if cut_off := [
-        c for _, c in open_everywhere(store) if was_cut_off(c) and not c.get("scripted")
-    ]:
-        card = max(cut_off, key=lambda card: card["worked"])
-        found = f"Cut off in {card['name']}: {task_words(card)}"
-        advice = f"To go on with it: {program} continue {handoff_id(card)}"
-        return f"{ESCAPES.sub('', found)}\n{advice}"
-    if any(map(has_work, all_cards(store))):
-        return f"Try this, to see your latest week of work: {program} log --all-projects"
-    return (
-        f"Try this: give an agent a task, quit halfway, and in that folder run: {program} continue"
-    )
-
-
-def has_our_server(store: Store, installer: Installer) -> bool:
-    try:
-        return without_our_server(store, installer).is_changed()
-    except AiMemoryError:
-        return False
+    def thing_to_try(self, installers: list[Installer]) -> str:
+        store = self.store
+        if not installers:
+            return "Try this: install an agent, such as Claude Code or Codex, and run `init` again."
+        # A PATH that was just changed reaches only new terminals.
+        is_found = FROZEN and is_on_path(Runtime(store))
+        is_usual = is_found and store.folder == native_path(default_data_folder())
+        program = "ai-memory" if is_usual else program_for(store)
+        cards = (card for _, card in open_everywhere(store) if not card.get("scripted"))
+        if cut_off := [*filter(was_cut_off, cards)]:
+            card = max(cut_off, key=lambda card: card["worked"])
+            found = f"Cut off in {card['name']}: {task_words(card)}"
+            advice = f"To go on with it: {program} continue {handoff_id(card)}"
+            return f"{ESCAPES.sub('', found)}\n{advice}"
+        if any(map(has_work, all_cards(store))):
+            return f"Try this, to see your latest week of work: {program} log --all-projects"
+        advice = "give an agent a task, quit halfway, and in that folder run"
+        return f"Try this: {advice}: {program} continue"
 
 
 def require_some(found: Sequence[Client], known: Iterable[str]) -> None:
@@ -26965,12 +26760,10 @@ def require_some(found: Sequence[Client], known: Iterable[str]) -> None:
 @as_command(
     "install-hooks",
     "add our hooks to an agent's settings",
-    {
-        **AGENT_FLAG,
-        **APPLY_FLAG,
-        "--all-events": switch("every event, not only those needed"),
-        "--shared": switch("for settings that you copy to other machines (not on Windows)"),
-    },
+    AGENT_FLAG,
+    APPLY_FLAG,
+    switch("--all-events", "every event, not only those needed"),
+    switch("--shared", "for settings that you copy to other machines (not on Windows)"),
 )
 def command_install_hooks(store: Store, options: Options) -> None:
     require_some(installers := installers_for(options.agent), INSTALLERS)
@@ -26980,11 +26773,9 @@ def command_install_hooks(store: Store, options: Options) -> None:
 @as_command(
     "install-mcp",
     "add our MCP server to an agent's settings",
-    {
-        "--client --agent": {"help": CLIENT_HELP, "dest": "agent"},
-        "--tools": {"choices": ["core", "all"], "help": "which to offer (default: the core)"},
-        **APPLY_FLAG,
-    },
+    argument("--client --agent", CLIENT_HELP, dest="agent"),
+    argument("--tools", "which to offer (default: the core)", choices=["core", "all"]),
+    APPLY_FLAG,
 )
 def command_install_mcp(store: Store, options: Options) -> None:
     require_some(clients := clients_for(options.agent), CLIENTS)
@@ -26994,11 +26785,9 @@ def command_install_mcp(store: Store, options: Options) -> None:
 @as_command(
     "install-instructions",
     "tell agents that have only MCP when to use it, in this project's AGENTS.md",
-    {
-        **TARGET_FLAG,
-        "--print": switch("print the text, and write nothing"),
-        "--apply": switch(argparse.SUPPRESS),
-    },
+    TARGET_FLAG,
+    switch("--print", "print the text, and write nothing"),
+    switch("--apply", argparse.SUPPRESS),
 )
 def command_install_instructions(store: Store, options: Options) -> None:
     if options.print:
@@ -27010,12 +26799,10 @@ def command_install_instructions(store: Store, options: Options) -> None:
 @as_command(
     "uninstall",
     "remove our hooks, MCP entries, skill and this folder's instructions, and nothing else",
-    {
-        "--agent": {"help": CLIENT_HELP},
-        "--only": {"choices": ["hooks", "mcp", "skill", "instructions"], "help": "default: all"},
-        **TARGET_FLAG,
-        **APPLY_FLAG,
-    },
+    argument("--agent", CLIENT_HELP),
+    argument("--only", "default: all", choices=["hooks", "mcp", "skill", "instructions"]),
+    TARGET_FLAG,
+    APPLY_FLAG,
 )
 def command_uninstall(store: Store, options: Options) -> None:
     def without_our_hooks(installer: Installer) -> HookFile:
@@ -27048,73 +26835,117 @@ def command_uninstall(store: Store, options: Options) -> None:
 def print_leftovers(store: Store, clients: list[Client]) -> None:
     homes = {path for client in clients for path in client.settings_paths()}
     for backup in sorted(b for path in homes for b in path.parent.glob(f"{path.name}.bak-*-*-*")):
-        print(
-            "A backup of earlier settings stays; delete it once all is well:",
-            plain_path(str(backup)),
-        )
+        advice = "A backup of earlier settings stays; delete it once all is well"
+        print(f"{advice}: {plain_path(str(backup))}")
     print(f"Your memory stays in {plain_path(store.folder)}; delete that folder to remove it too.")
 
 
 @as_command(
     "run",
     "start an agent with our hooks for this launch alone",
-    {
-        "agent": {"help": ", ".join(AGENT_ALIASES)},
-        "arguments": {"nargs": argparse.REMAINDER, "help": "passed on to the agent"},
-    },
+    argument("agent", ", ".join(AGENT_ALIASES)),
+    argument("arguments", "passed on to the agent", nargs=argparse.REMAINDER),
 )
 def command_run(store: Store, options: Options) -> int:
     installer = installers_for(options.agent)[0]
     began = now_ms()
     status = run_agent(store, installer, options.arguments)
-    return go_on_after_limits(find_scope(store, cwd=os.getcwd()), installer, began, status)
+    return Launch(find_scope(store, cwd=os.getcwd()), installer, began).go_on_after_limit(status)
 
 
 @as_command(
     "continue",
     "start an agent at work on an open task",
-    {
-        "agent": {"nargs": "?", "metavar": "AGENT", "help": "default: the likeliest"},
-        "task": {"nargs": "*", "metavar": "TASK", "help": "its id, or words from it"},
-    },
+    argument("agent", "default: the likeliest", nargs="?", metavar="AGENT"),
+    argument("task", "its id, or words from it", nargs="*", metavar="TASK"),
 )
 def command_continue(store: Store, options: Options) -> int:
-    def pick_agent(offer: Offer, card: Card) -> Installer:
+    return ContinueCommand(store, options).run()
+
+
+class ContinueCommand(Invocation):
+    def run(self) -> int:
+        words = [self.options.agent, *self.options.task] if self.options.agent else []
+        installer = INSTALLERS.get(agent_named(words[0]).name) if words else None
+        wanted = " ".join(words[1:] if installer else words)
+        project = self.project_with_task(wanted)
+        scope = project.scope
+        offer = scope.offer()
+        if not (tasks := [project.task(wanted)] if wanted else self.tasks_here(scope, offer)):
+            raise NotFound("no task is open here; `handoff --list` shows those that were")
+        card = self.pick("task", tasks, task_words)
+        if card["project"] not in scope.members or not offer.is_for_here(card):
+            scope = self.in_checkout_of(project, card).scope
+            offer = offer if installer else scope.offer()
+        launch = Launch(scope, installer or self.pick_agent(offer, card), now_ms())
+        return launch.go_on_after_limit(launch.on_task(card))
+
+    def project_with_task(self, wanted: str) -> Operations:
+        """This folder's. An id that was copied from the web page leads to its task's folder."""
+        project = Operations.on(Wiki(self.store), "", os.getcwd())
+        is_id = TASK_ID.match(wanted) and wanted not in map(handoff_id, project.scope.sessions())
+        for card in all_cards(self.store) if is_id else ():
+            if handoff_id(card) == wanted:
+                return self.in_checkout_of(project, card)
+        return project
+
+    def in_checkout_of(self, project: Operations, card: Card) -> Operations:
+        """An agent is started where the task's files are, if that checkout is on this machine."""
+        if project.scope.checkout.was_at(card["place"]):
+            return project
+        if not checkout_exists(self.store, card["place"]):
+            print("That task's folder is not on this machine, so it goes on here.", file=sys.stderr)
+            return project
+        os.chdir(folder := checkout_folder(self.store, card["place"]))
+        os.environ["PWD"] = folder
+        print(f"That task is in {folder}.", file=sys.stderr)
+        return Operations.on(project.wiki, "", os.getcwd())
+
+    def tasks_here(self, scope: Scope, offer: Offer) -> list[Card]:
+        """Those of this checkout, unless a session has moved on from it, or it has none."""
+        offer.holders.clear()  # a person who asks goes before a window that was only shown one
+        tasks = self.likely_tasks(offer)
+        if not offer.open_among(tasks):
+            return [card for _, card in open_around(scope)[1]][:TASKS_AT_HOME] or tasks
+        here = scope.checkout.repository if isinstance(scope.checkout, Project) else None
+        latest = offer.cut_off(offer.open_among(offer.pending()))
+        if latest and here and here.root == here.main_root and not offer.is_chosen(tasks[0]):
+            is_later = not was_cut_off(tasks[0]) or latest["worked"] > tasks[0]["worked"]
+            return [latest] if is_later and not offer.is_for_here(latest) else tasks
+        return tasks
+
+    @staticmethod
+    def likely_tasks(offer: Offer) -> list[Card]:
+        """One, if that is clear: the user's choice, the latest cut off, or the only one."""
+        due = offer.due()
+        # What was dropped or is finished is left out, unless that is all.
+        kept = [card for card in due if not card.get("cleared")] or due
+        tasks = offer.open_among(kept) or kept
+        meant = offer.meant_by_continue(tasks)
+        if meant and (offer.is_chosen(meant) or was_cut_off(meant)):
+            return [meant]
+        undone = [card for card in tasks if card["status"] != "done"]
+        return undone if undone == tasks[:1] else tasks
+
+    def pick_agent(self, offer: Offer, card: Card) -> Installer:
         if not (installers := likely_agents(offer, card)):
             names = ", ".join(i.agent.program for i in INSTALLERS.values() if i.hand_over)
             raise AiMemoryError(f"no agent is on the PATH; install one of these: {names}")
-        return pick("agent", installers, lambda i: f"{i.agent.program} ({i.agent.title})")
+        return self.pick("agent", installers, lambda i: f"{i.agent.program} ({i.agent.title})")
 
-    words = [options.agent, *options.task] if options.agent else []
-    installer = INSTALLERS.get(agent_named(words[0]).name) if words else None
-    wanted = " ".join(words[1:] if installer else words)
-    project = project_with_task(store, wanted)
-    offer = project.scope.offer()
-    tasks = [project.task(wanted)] if wanted else tasks_to_go_on_with(project.scope, offer)
-    if not tasks:
-        raise NotFound("no task is open here; `handoff --list` shows those that were")
-    card = pick("task", tasks, task_words)
-    if card["project"] not in project.scope.members or not offer.is_for_here(card):
-        project = in_checkout_of(project, card)
-        offer = offer if installer else project.scope.offer()
-    installer = installer or pick_agent(offer, card)
-    began = now_ms()
-    status = start_on(project.scope, installer, card)
-    return go_on_after_limits(project.scope, installer, began, status)
-
-
-def tasks_to_go_on_with(scope: Scope, offer: Offer) -> list[Card]:
-    """Those of this checkout, unless a session has moved on from it, or it has none."""
-    offer.holders.clear()  # a person who asks goes before a window that was only shown one
-    tasks = likely_tasks(offer)
-    if not offer.open_among(tasks):
-        return [card for _, card in open_around(scope)[1]][:TASKS_AT_HOME] or tasks
-    here = scope.checkout.repository if isinstance(scope.checkout, Project) else None
-    latest = offer.cut_off(offer.open_among(offer.pending()))
-    if latest and here and here.root == here.main_root and not offer.is_chosen(tasks[0]):
-        is_later = not was_cut_off(tasks[0]) or latest["worked"] > tasks[0]["worked"]
-        return [latest] if is_later and not offer.is_for_here(latest) else tasks
-    return tasks
+    @staticmethod
+    def pick(what: str, choices: list[Answer], describe: Callable[[Answer], str]) -> Answer:
+        if len(choices) == 1:
+            return choices[0]
+        listed = "\n".join(f"{n:3}. {describe(choice)}" for n, choice in enumerate(choices, 1))
+        if not is_interactive():
+            remedy = f"name the {what}, as in `continue AGENT TASK`"
+            raise AiMemoryError(f"{remedy}. There are:\n{listed}")
+        print(ESCAPES.sub("", listed))
+        with contextlib.suppress(EOFError, ValueError):
+            if 0 < (number := int(input(f"Which {what}? [1] ").strip() or "1")) <= len(choices):
+                return choices[number - 1]
+        raise AiMemoryError(f"nothing was started; answer with a number from 1 to {len(choices)}")
 
 
 def open_around(scope: Scope) -> tuple[bool, list[tuple[Offer, Card]]]:
@@ -27128,65 +26959,81 @@ def open_around(scope: Scope) -> tuple[bool, list[tuple[Offer, Card]]]:
     return True, open_everywhere(scope.store, scopes)
 
 
-def project_with_task(store: Store, wanted: str) -> Operations:
-    """This folder's. An id that was copied from the web page leads to its own task's folder."""
-    project = Operations.on(Wiki(store), "", os.getcwd())
-    is_id = TASK_ID.match(wanted) and wanted not in map(handoff_id, project.scope.sessions())
-    for card in all_cards(store) if is_id else ():
-        if handoff_id(card) == wanted:
-            return in_checkout_of(project, card)
-    return project
+class Launch:
+    """One run of an agent that we start."""
 
+    def __init__(self, scope: Scope, installer: Installer, began: int) -> None:
+        self.store = scope.store
+        self.scope = scope
+        self.installer = installer
+        self.agent = installer.agent
+        self.began = began
 
-def in_checkout_of(project: Operations, card: Card) -> Operations:
-    """An agent is started where the task's files are, if that checkout is on this machine."""
-    is_here = project.scope.checkout.was_at(card["place"])
-    if is_here:
-        return project
-    if not checkout_exists(project.store, card["place"]):
-        print("That task's folder is not on this machine, so it goes on here.", file=sys.stderr)
-        return project
-    os.chdir(folder := checkout_folder(project.store, card["place"]))
-    os.environ["PWD"] = folder
-    print(f"That task is in {folder}.", file=sys.stderr)
-    return Operations.on(project.wiki, "", os.getcwd())
+    def on_task(self, card: Card) -> int:
+        """Start it at work on a task. If that comes to nothing, the task is pending again."""
+        store = self.store
+        scope = self.scope
+        installer = self.installer
+        if not installer.hand_over:
+            remedy = 'start it here instead, and say "continue"'
+            raise AiMemoryError(f"{self.agent.title} takes no first prompt; {remedy}")
+        program = program_of_agent(installer)
+        print(f"Starting {self.agent.title} on '{card.get('title', '')}'.", file=sys.stderr)
+        hooks = missing_hooks(store, installer)
+        # Hooks that need the user's trust would stop it at a question.
+        lent = lent_hooks(store, installer, hooks) if hooks and not installer.untrusted else []
+        folder = Path(store.path("local", "launch", "tasks", handoff_id(card)))
+        given = Briefing(handoff_id(card), self.whole_task(card), folder)
+        status = 1
+        with project_lock(store, scope.id):
+            close_handoff(offer := scope.offer(), card, "launched", self.agent.name)
+        try:
+            status = wait_for([program, *lent, *installer.hand_over(given)], given.environment)
+        finally:
+            for file in given.borrowed:
+                file.unlink(missing_ok=True)
+            if hooks and not lent:
+                self.record_afterwards()
+            is_taken = card["session"] in takers_in((offer := scope.offer()).ledger)
+            if not is_taken and (status or offer.left_uncommitted(card)):
+                choose_handoff(offer, card)  # as after a login screen
+        return status
 
+    def whole_task(self, card: Card) -> str:
+        """Its handoff and its dialogue inside one fence, with nothing of any other task."""
+        handoff = handoff_text(self.store, [card], self.scope.checkout, has_footer=False)
+        return without_known(with_dialogue(handoff, chain_of(self.store, card, None)))
 
-def start_on(scope: Scope, installer: Installer, card: Card) -> int:
-    if not installer.hand_over:
-        remedy = 'start it here instead, and say "continue"'
-        raise AiMemoryError(f"{installer.agent.title} takes no first prompt; {remedy}")
-    program_of_agent(installer)
-    print(f"Starting {installer.agent.title} on '{card.get('title', '')}'.", file=sys.stderr)
-    return launch_on_task(scope, installer, card)
+    def record_afterwards(self) -> None:
+        """Without hooks, the session that has just ended is read from the agent's own record."""
+        with past_sessions([self.installer]) as sources:
+            for source in sources:
+                origin = source.origin() if source.changed >= self.began - 2000 else None
+                project = Project(self.store, origin.cwd) if origin and origin.cwd else None
+                if project and project.id == self.scope.id and may_capture(project):
+                    import_one(self.store, source, dry_run=False, is_history=False)
 
+    def stopped_at_limit(self) -> Card | None:
+        """The task that it left at its limit, if it did."""
+        for card in self.scope.offer().due():
+            is_its_own = card["agent"] == self.agent.name
+            if is_its_own and max(card["seen"], card["worked"]) >= self.began:
+                card = refreshed(self.store, card)
+                return card if card["status"] == "limit" else None
+        return None
 
-def pick(what: str, choices: list[Answer], describe: Callable[[Answer], str]) -> Answer:
-    if len(choices) == 1:
-        return choices[0]
-    listed = "\n".join(f"{n:3}. {describe(choice)}" for n, choice in enumerate(choices, 1))
-    if not is_interactive():
-        raise AiMemoryError(f"name the {what}, as in `continue AGENT TASK`. There are:\n{listed}")
-    print(ESCAPES.sub("", listed))
-    with contextlib.suppress(EOFError, ValueError):
-        if 0 < (number := int(input(f"Which {what}? [1] ").strip() or "1")) <= len(choices):
-            return choices[number - 1]
-    raise AiMemoryError(f"nothing was started; answer with a number from 1 to {len(choices)}")
-
-
-def go_on_after_limits(scope: Scope, installer: Installer, began: int, status: int) -> int:
-    """Offer another agent for as long as each exits at its limit. Returns the last one's status."""
-    while card := stopped_at_limit(scope, installer, began):
-        print(f"{installer.agent.title} {limit_notice(scope.store)}", file=sys.stderr)
+    def go_on_after_limit(self, status: int) -> int:
+        """Offer another agent as long as each exits at its limit. Returns the last one's status."""
+        if not (card := self.stopped_at_limit()):
+            return status
+        print(f"{self.agent.title} {limit_notice(self.store)}", file=sys.stderr)
         others = []
         with contextlib.suppress(AiMemoryError):  # all are at their limits
-            others = [own for own in likely_agents(scope.offer(), card) if own is not installer]
+            others = [i for i in likely_agents(self.scope.offer(), card) if i is not self.installer]
         if not (others and is_interactive() and confirm(f"Go on in {others[0].agent.title} now?")):
-            break
-        installer = others[0]
-        began = now_ms()
-        status = start_on(scope, installer, card)
-    return status
+            return status
+        following = Launch(self.scope, others[0], now_ms())
+        return following.go_on_after_limit(following.on_task(card))
 
 
 @as_command("status", "show what is stored, and which agents have hooks", JSON_FLAG)
@@ -27200,8 +27047,8 @@ def command_status(store: Store, options: Options) -> None:
     capture = "" if project["capture"] else "; capture is off"
     here = f"{counted(project['sessions'], 'session')}, {project['pending_handoffs']} pending"
     stored = ", ".join(counted(number, name[:-1]) for name, number in status["counts"].items())
-    rows = [["Version", __version__], ["Data directory", store.folder], ["Stored", stored]]
-    rows.append(["This project", f"{project['name']}: {here}{capture}"])
+    rows = [["Version", __version__], ["Data directory", plain_path(store.folder)]]
+    rows += [["Stored", stored], ["This project", f"{project['name']}: {here}{capture}"]]
     if importing := status["importing"]:
         rows.append(["Importing", "{done:,} of {total:,} earlier sessions".format(**importing)])
     for agent in status["agents"]:
@@ -27210,18 +27057,15 @@ def command_status(store: Store, options: Options) -> None:
         seen = f", last event {readable(agent.last_event)}" if agent.last_event else ""
         rows.append([AGENTS[agent.agent].title, (hooks if agent.present else "not found") + seen])
     llm, embedding = status["providers"].values()
-    rows += [
-        ["Reflect", reflect_words(status["reflect"])],
-        ["LLM", str(llm)],
-        ["Embeddings", str(embedding)],
-    ]
-    print_table(rows)
+    rows.append(["Reflect", reflect_words(status["reflect"])])
+    print_table([*rows, ["LLM", str(llm)], ["Embeddings", str(embedding)]])
 
 
 @as_command(
     "doctor",
     "check the installation, and name the remedy for each fault",
-    {"--fix": switch("repair what is ours"), **JSON_FLAG},
+    switch("--fix", "repair what is ours"),
+    JSON_FLAG,
 )
 def command_doctor(store: Store, options: Options) -> int:
     doctor = Doctor(store)
@@ -27240,22 +27084,14 @@ def command_doctor(store: Store, options: Options) -> int:
 @as_command(
     "llm-test",
     "send the optional LLM one prompt, and print its reply",
-    {
-        "--provider": {"default": "", "help": ", ".join(SERVICES)},
-        "--model": {"default": "", "help": "default: the one set, or the provider's usual"},
-        "--base-url": {
-            "metavar": "URL",
-            "default": "",
-            "help": "such as http://localhost:11434/v1",
-        },
-        "--api-key": {
-            "metavar": "KEY",
-            "default": "",
-            "help": "default: from the environment, which is safer",
-        },
-        "--prompt": {"metavar": "TEXT", "default": "Say hello.", "help": "default: a greeting"},
-        **JSON_FLAG,
-    },
+    argument("--provider", ", ".join(SERVICES), default=""),
+    argument("--model", "default: the one set, or the provider's usual", default=""),
+    argument("--base-url", "such as http://localhost:11434/v1", metavar="URL", default=""),
+    argument(
+        "--api-key", "default: from the environment, which is safer", metavar="KEY", default=""
+    ),
+    argument("--prompt", "default: a greeting", metavar="TEXT", default="Say hello."),
+    JSON_FLAG,
 )
 def command_llm_test(store: Store, options: Options) -> None:
     flags = {name: getattr(options, name) for name in ("provider", "model", "base_url")}
@@ -27270,24 +27106,16 @@ def command_llm_test(store: Store, options: Options) -> None:
 @as_command(
     "bench",
     f"time each hook on this machine against the {LATENCY_BUDGET_MS} ms budget",
-    {
-        "--runs": {"type": positive_number, "default": 20, "help": "of each (default: 20)"},
-        "--sessions": {"type": positive_number, "default": 500, "help": "default: 500"},
-        **JSON_FLAG,
-    },
+    argument("--runs", "of each (default: 20)", type=positive_number, default=20),
+    argument("--sessions", "default: 500", type=positive_number, default=500),
+    JSON_FLAG,
 )
 def command_bench(store: Store, options: Options) -> None:
     timings = bench(options.runs, options.sessions)
     if options.json:
         method = {"runs": options.runs, "sessions": options.sessions}
-        print_json(
-            {
-                "budget_ms": LATENCY_BUDGET_MS,
-                **method,
-                "results": timings,
-                "turn_ms": turn_waits(timings),
-            }
-        )
+        results = {"results": timings, "turn_ms": turn_waits(timings)}
+        print_json({"budget_ms": LATENCY_BUDGET_MS, **method, **results})
         return
     rows = [("EVENT", "ROUTE", "MEDIAN", "   P95", f"{LATENCY_BUDGET_MS} MS BUDGET")]
     for t in timings:
@@ -27380,61 +27208,90 @@ COMMANDS |= {
 @as_command(
     "handoff",
     "show this folder's pending or latest handoff, without consuming it",
-    {
-        "id": {"nargs": "?", "metavar": "ID", "help": "show this session's instead"},
-        "--list": switch("list this project's sessions"),
-        "--use --reopen": {"metavar": "ID", "help": "open this task, and make it the next"},
-        "--close": {"metavar": "ID", "help": "count this task as finished"},
-        "--from-transcript": {"metavar": "FILE", "help": "summarise an agent's transcript"},
-        "--export": {"metavar": "FILE", "help": "write one task as Markdown, for someone else"},
-        "--import": {"metavar": "FILE", "dest": "source", "help": "make such a task pending here"},
-        "--full": switch(
-            "every request, plan and last reply, with no budget; to export, all turns"
-        ),
-        **SCOPE_FLAGS,
-        **JSON_FLAG,
-    },
+    argument("id", "show this session's instead", nargs="?", metavar="ID"),
+    switch("--list", "list this project's sessions"),
+    argument("--use --reopen", "open this task, and make it the next", metavar="ID"),
+    argument("--close", "count this task as finished", metavar="ID"),
+    argument("--from-transcript", "summarise an agent's transcript", metavar="FILE"),
+    argument("--export", "write one task as Markdown, for someone else", metavar="FILE"),
+    argument("--import", "make such a task pending here", metavar="FILE", dest="source"),
+    switch("--full", "every request, plan and last reply, with no budget; to export, all turns"),
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_handoff(store: Store, options: Options) -> None:
-    ways = (options.list, options.use, options.close, options.from_transcript, options.source)
-    if sum(map(bool, (options.id or options.export, *ways))) > 1:
-        raise AiMemoryError(
-            "give only one of ID, --list, --use, --close, --import and --from-transcript"
-        )
-    store.handoff_budget()  # a bad one is an error, even where there is nothing to show
-    if options.from_transcript:
-        path = Path(native_path(options.from_transcript))
-        text = handoff_from_transcript(store, path, options.full)
-        tell(options.json, {"handoff": {"text": text}}, text)
-        return
-    project = project_of_task(store, options)
-    if options.export or options.source:
-        exchange_task(project, options)
-    elif options.list:
-        columns = ("id", "agent", "delivery", "by", "last_active", "branch", "title")
-        print_entries(
-            memory_handoffs(project),
-            options.json,
-            NO_SESSIONS.format(project=project.scope.name),
-            *columns,
-        )
-    elif options.use:
-        use_handoff(project, options)
-    elif options.close:
-        card = project.change_task(options.close, "close")
-        told = f"Closed {task_words(card)}\n`handoff --reopen ID` opens it again."
-        tell(options.json, {"closed": handoff_id(card)}, told)
-    else:
-        show_handoff(project, options.id, options)
+    HandoffCommand(store, options).run()
 
 
-def use_handoff(project: Operations, options: Options) -> None:
-    card = project.change_task(options.use, "choose")
-    if options.json:
-        show_handoff(project, options.use, options)
-    else:
-        where = "here" if project.scope.checkout.root else f"in {project.scope.name}"
-        print(f"The next session {where} gets {handoff_id(card)}: {card.get('title', '')}")
+class HandoffCommand(Invocation):
+    def run(self) -> None:
+        options = self.options
+        ways = (options.list, options.use, options.close, options.from_transcript, options.source)
+        if sum(map(bool, (options.id or options.export, *ways))) > 1:
+            names = "ID, --list, --use, --close, --import and --from-transcript"
+            raise AiMemoryError(f"give only one of {names}")
+        self.store.handoff_budget()  # a bad one is an error, even where there is nothing to show
+        if options.from_transcript:
+            path = Path(native_path(options.from_transcript))
+            text = handoff_from_transcript(self.store, path, options.full)
+            self.tell({"handoff": {"text": text}}, text)
+            return
+        project = project_of_task(self.store, options)
+        if options.source:
+            title, text = TaskFile.read(native_path(options.source))
+            card = project.add_written({"kind": "written", "text": text}, title)
+            told = f"The next session here gets {handoff_id(card)}: {card['title']}"
+            self.tell({"id": handoff_id(card), "title": card["title"]}, told)
+        elif options.export:
+            self.export(project.scope, options.export)
+        elif options.list:
+            columns = ("id", "agent", "delivery", "by", "last_active", "branch", "title")
+            if_none = NO_SESSIONS.format(project=project.scope.name)
+            print_entries(memory_handoffs(project), options.json, if_none, *columns)
+        elif options.use:
+            self.use(project, options.use)
+        elif options.close:
+            card = project.change_task(options.close, "close")
+            told = f"Closed {task_words(card)}\n`handoff --reopen ID` opens it again."
+            self.tell({"closed": handoff_id(card)}, told)
+        else:
+            self.show(project, options.id)
+
+    def show(self, project: Operations, wanted: str | None) -> None:
+        if not (shown := project.handoff(wanted, self.options.full)):
+            self.tell({"handoff": None}, NO_SESSIONS.format(project=project.scope.name))
+            return
+        entry, text = shown
+        if self.options.json:
+            print_json({"handoff": {**msgspec.structs.asdict(entry), "text": text}})
+            return
+        if entry.state != "pending" and entry.delivery != "held":
+            remedy = f"`handoff --use {entry.id}` makes it so"
+            why = entry.state if entry.delivery == "pending" else entry.delivery
+            print(f"Not pending here ({why}); {remedy}.", file=sys.stderr)
+        print(text)
+
+    def use(self, project: Operations, wanted: str) -> None:
+        card = project.change_task(wanted, "choose")
+        if self.options.json:
+            self.show(project, wanted)
+        else:
+            where = "here" if project.scope.checkout.root else f"in {project.scope.name}"
+            print(f"The next session {where} gets {handoff_id(card)}: {card.get('title', '')}")
+
+    def export(self, scope: Scope, path: str) -> None:
+        offer = scope.offer()
+        due = [] if self.options.id else offer.due()
+        card = due[0] if due else session_or_latest(offer, self.options.id)
+        text, held_back = TaskFile(self.store, card).export(scope.checkout, self.options.full)
+        for line in held_back:
+            print(f"Held back: {line}.", file=sys.stderr)
+        if path == "-":
+            self.tell({"text": text, "held_back": held_back}, text.removesuffix("\n"))
+        else:
+            save_as(real_path(path), utf8(text))
+            told = f"Wrote {path}, which `handoff --import` takes."
+            self.tell({"path": path, "held_back": held_back}, told)
 
 
 def project_of_task(store: Store, options: Options) -> Operations:
@@ -27452,46 +27309,12 @@ def project_of_task(store: Store, options: Options) -> Operations:
     return Operations(project.wiki, scope, project.caller)
 
 
-def exchange_task(project: Operations, options: Options) -> None:
-    if options.source:
-        card = project.import_task(native_path(options.source))
-        told = f"The next session here gets {handoff_id(card)}: {card['title']}"
-        tell(options.json, {"id": handoff_id(card), "title": card["title"]}, told)
-        return
-    text, held_back = project.export_task(options.id, options.full)
-    for line in held_back:
-        print(f"Held back: {line}.", file=sys.stderr)
-    if options.export == "-":
-        tell(options.json, {"text": text, "held_back": held_back}, text.removesuffix("\n"))
-    else:
-        save_as(real_path(options.export), utf8(text))
-        told = f"Wrote {options.export}, which `handoff --import` takes."
-        tell(options.json, {"path": options.export, "held_back": held_back}, told)
-
-
-def show_handoff(project: Operations, wanted: str | None, options: Options) -> None:
-    if not (shown := project.handoff(wanted, options.full)):
-        tell(options.json, {"handoff": None}, NO_SESSIONS.format(project=project.scope.name))
-        return
-    entry, text = shown
-    if options.json:
-        print_json({"handoff": {**msgspec.structs.asdict(entry), "text": text}})
-        return
-    if entry.state != "pending" and entry.delivery != "held":
-        remedy = f"`handoff --use {entry.id}` makes it so"
-        why = entry.state if entry.delivery == "pending" else entry.delivery
-        print(f"Not pending here ({why}); {remedy}.", file=sys.stderr)
-    print(text)
-
-
 @as_command(
     "projects",
     "list the projects with their folders, merge two, or rename one",
-    {
-        "action": {"nargs": "?", "choices": ["list", "merge", "rename", "undo"]},
-        "names": {"nargs": "*", "metavar": "NAME", "help": "merge FROM INTO, or rename OLD NEW"},
-        **JSON_FLAG,
-    },
+    argument("action", nargs="?", choices=["list", "merge", "rename", "undo"]),
+    argument("names", "merge FROM INTO, or rename OLD NEW", nargs="*", metavar="NAME"),
+    JSON_FLAG,
 )
 def command_projects(store: Store, options: Options) -> None:
     changes = {"merge": merge_projects, "rename": rename_project}
@@ -27513,13 +27336,11 @@ def command_projects(store: Store, options: Options) -> None:
 @as_command(
     "session end",
     "close a session, and print its metrics as JSON",
-    {
-        **ONE_SESSION,
-        "--save-state --persist-state": {**OPTIONAL_TRUTH, "help": "false leaves no handoff"},
-        "--export-metrics": {**OPTIONAL_TRUTH, "help": "write the JSON to a file too"},
-        "--cleanup-temp": {**OPTIONAL_TRUTH, "help": "remove drafts that killed writers left"},
-        "--generate-summary --summary": ALWAYS_DONE,
-    },
+    ONE_SESSION,
+    truth_flag("--save-state --persist-state", "false leaves no handoff"),
+    truth_flag("--export-metrics", "write the JSON to a file too"),
+    truth_flag("--cleanup-temp", "remove drafts that killed writers left"),
+    truth_flag("--generate-summary --summary", argparse.SUPPRESS),  # always done, for claude-flow
 )
 def command_session_end(store: Store, options: Options) -> None:
     wanted = options.id or options.session_id
@@ -27537,17 +27358,14 @@ def command_session_end(store: Store, options: Options) -> None:
 @as_command(
     "session restore",
     "print a session's context, subagents and tasks",
-    {
-        **ONE_SESSION,
-        "--use": switch("make it the pending handoff"),
-        "--load-memory --restore-files --resume-tasks --merge-context": ALWAYS_DONE,
-    },
+    ONE_SESSION,
+    switch("--use", "make it the pending handoff"),
+    truth_flag("--load-memory --restore-files --resume-tasks --merge-context", argparse.SUPPRESS),
 )
 def command_session_restore(store: Store, options: Options) -> None:
     wanted = options.id or options.session_id or ""
-    restored = context_restore(
-        project_for(store, options), session=wanted, makes_pending=options.use
-    )
+    project = project_for(store, options)
+    restored = context_restore(project, session=wanted, makes_pending=options.use)
     lines = [restored["context"].removesuffix("\n" + FENCE_END)]
     for part in filter(restored.get, ("subagents", "tasks")):
         lines.append(f"## {part.title()}")
@@ -27561,14 +27379,15 @@ def command_session_restore(store: Store, options: Options) -> None:
 @as_command(
     "delete-page",
     "move a page to the archive",
-    {"--path": {"required": True, "help": PATH_HELP}, **SCOPE_FLAGS},
+    argument("--path", PATH_HELP, required=True),
+    SCOPE_FLAGS,
 )
 def command_delete_page(store: Store, options: Options) -> None:
     archived = project_for(store, options).delete_page(options.path)
     print(with_plain_paths(f"Archived {options.path} as {archived}"))
 
 
-@as_command("reindex", "build the search index again from the pages", {})
+@as_command("reindex", "build the search index again from the pages")
 def command_reindex(store: Store, options: Options) -> None:
     wiki = Wiki(store)
     wiki.catch_up(rebuild=True)
@@ -27579,24 +27398,20 @@ def command_reindex(store: Store, options: Options) -> None:
 @as_command(
     "mcp",
     "serve MCP on stdin and stdout, as agents start it",
-    {"--tools": {"choices": ["core", "all"], "help": "which to list (default: all)"}},
+    argument("--tools", "which to list (default: all)", choices=["core", "all"]),
 )
 def command_mcp(store: Store, options: Options) -> None:
-    serve_stdio(store, CORE_TOOLS if options.tools == "core" else ())
+    McpServer(Wiki(store)).serve_stdio(CORE_TOOLS if options.tools == "core" else [*MCP_TOOLS])
 
 
 @as_command(
     "serve",
     "run the web page, the JSON API and MCP over HTTP",
-    {
-        "--bind": {
-            "metavar": "ADDRESS",
-            "default": DEFAULT_BIND,
-            "help": f"address and port ({DEFAULT_BIND})",
-        },
-        "--open": switch("open the web page in a browser"),
-        "--no-auth": switch("ask for no token (loopback only)"),
-    },
+    argument(
+        "--bind", f"address and port ({DEFAULT_BIND})", metavar="ADDRESS", default=DEFAULT_BIND
+    ),
+    switch("--open", "open the web page in a browser"),
+    switch("--no-auth", "ask for no token (loopback only)"),
 )
 def command_serve(store: Store, options: Options) -> None:
     if is_single_file() and not WINDOWS:  # a cleaner may empty the temporary folder any day
@@ -27604,7 +27419,20 @@ def command_serve(store: Store, options: Options) -> None:
             create_store(store)
             (runtime := Runtime(store)).install()
             os.execve(runtime.launcher, [*runtime.command(), *sys.argv[1:]], child_environment())
-    serve(store, options.bind, not options.no_auth, options.open)
+    create_store(store)
+    token = ""
+    if not options.no_auth:
+        file = store.path("local", "token")
+        given = os.environ.get("AI_MEMORY_AUTH_TOKEN", "").strip()
+        if not (token := given or read_file(file).decode().strip()):
+            raise AiMemoryError(f"{file} is empty; delete it to get a new token")
+    with (
+        as_only_server(store),
+        with_base(Server, socketserver.ThreadingTCPServer)(store, options.bind, token) as server,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        server.run(options.open)
+    print("Stopped.")
 
 
 # --- Commands on memories -------------------------------------------------------------------------
@@ -27613,14 +27441,12 @@ def command_serve(store: Store, options: Options) -> None:
 @as_command(
     "remember",
     "keep a rule or a fact for later sessions",
-    {
-        "text": {"nargs": "+", "metavar": "TEXT"},
-        "--type": {"choices": typing.get_args(MemoryType), "type": str.lower},
-        "--rule": switch("an instruction: told whole to every session"),
-        "--fact": switch("no instruction: told when it is relevant"),
-        "--pin": switch("tell it to every session, and never sweep it"),
-        **MEMORY_FLAGS,
-    },
+    argument("text", nargs="+", metavar="TEXT"),
+    argument("--type", choices=typing.get_args(MemoryType), type=str.lower),
+    switch("--rule", "an instruction: told whole to every session"),
+    switch("--fact", "no instruction: told when it is relevant"),
+    switch("--pin", "tell it to every session, and never sweep it"),
+    MEMORY_FLAGS,
 )
 def command_remember(store: Store, options: Options) -> None:
     project = project_for(store, options, creates=True)
@@ -27638,9 +27464,7 @@ def command_remember(store: Store, options: Options) -> None:
 
 def suggestion_text(suggestion: Suggestion) -> str:
     quotes = "".join(f"\n    “{quote}”" for quote in suggestion.quotes)
-    source = (
-        f" ({readable(suggestion.date)[:10]}, turn {suggestion.turn})" if suggestion.turn else ""
-    )
+    source = suggestion.turn and f" ({readable(suggestion.date)[:10]}, turn {suggestion.turn})"
     about = f"to {suggestion.proposal()}: {suggestion.evidence}"
     return f"{suggestion.id}  {suggestion.text}\n  ({about}){quotes}{source}\n"
 
@@ -27648,13 +27472,11 @@ def suggestion_text(suggestion: Suggestion) -> str:
 @as_command(
     "suggestions",
     "list the rules that wait for your word, and accept or dismiss them",
-    {
-        "action": {"nargs": "?", "choices": ["list", "accept", "dismiss"]},
-        "id": {"nargs": "?", "metavar": "ID", "default": ""},
-        "text": {"nargs": "*", "metavar": "TEXT", "help": "with accept: the rule in your words"},
-        **SCOPE_FLAGS,
-        **JSON_FLAG,
-    },
+    argument("action", nargs="?", choices=["list", "accept", "dismiss"]),
+    argument("id", nargs="?", metavar="ID", default=""),
+    argument("text", "with accept: the rule in your words", nargs="*", metavar="TEXT"),
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_suggestions(store: Store, options: Options) -> None:
     if (options.id and options.action == "list") or (options.text and options.action != "accept"):
@@ -27677,23 +27499,16 @@ def command_suggestions(store: Store, options: Options) -> None:
 @as_command(
     "rules",
     "list this project's rules, or share them in AGENTS.md or CLAUDE.md",
-    {
-        "--write --apply": switch("keep them in a marked block of those files"),
-        "--target": {
-            "action": "append",
-            "metavar": "FILE",
-            "help": "default: those in the project",
-        },
-        **SCOPE_FLAGS,
-        **JSON_FLAG,
-    },
+    switch("--write --apply", "keep them in a marked block of those files"),
+    argument("--target", "default: those in the project", action="append", metavar="FILE"),
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_rules(store: Store, options: Options) -> None:
     project = project_for(store, options)
     if not options.write:
-        print_entries(
-            project.rules(), options.json, "No rules yet; `remember` keeps one.", "id", "text"
-        )
+        if_none = "No rules yet; `remember` keeps one."
+        print_entries(project.rules(), options.json, if_none, "id", "text")
         return
     if not (options.target or project.root()):
         raise AiMemoryError(f"{project.scope.name} has no folder here; name a file with --target")
@@ -27710,19 +27525,18 @@ def command_rules(store: Store, options: Options) -> None:
 @as_command(
     "forget",
     "archive a memory, or erase it from the whole store",
-    {
-        "memory": {"nargs": "+", "metavar": "MEMORY", "help": "its id, or words from it"},
-        "--purge": switch("erase its text from journal, wiki and index, for good"),
-        "--text": switch("with --purge: erase the words given, which need be no memory's"),
-        **CONFIRM_FLAG,
-        **MEMORY_FLAGS,
-    },
+    argument("memory", "its id, or words from it", nargs="+", metavar="MEMORY"),
+    switch("--purge", "erase its text from journal, wiki and index, for good"),
+    switch("--text", "with --purge: erase the words given, which need be no memory's"),
+    CONFIRM_FLAG,
+    MEMORY_FLAGS,
 )
 def command_forget(store: Store, options: Options) -> None:
     project = project_for(store, options)
     wanted = " ".join(options.memory)
     if options.purge:
-        erase(project, project.text_erasure(wanted, is_literal=options.text), options)
+        texts = [wanted] if options.text else texts_to_purge(project.wiki, project.scope, wanted)
+        erase(project, text_erasure(project.wiki, texts), options)
         return
     memory = project.forget(wanted)
     told = f"Archived {memory.id}: {one_line(memory.text, 200)}\n`undo` brings it back."
@@ -27732,7 +27546,9 @@ def command_forget(store: Store, options: Options) -> None:
 @as_command(
     "purge-project",
     "erase a project's sessions, pages and memories, for good",
-    CONFIRM_FLAG | SCOPE_FLAGS | JSON_FLAG,
+    CONFIRM_FLAG,
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_purge_project(store: Store, options: Options) -> None:
     project = project_for(store, options)
@@ -27742,12 +27558,10 @@ def command_purge_project(store: Store, options: Options) -> None:
 @as_command(
     "session erase",
     "erase one session, its page and what it taught, for good",
-    {
-        "id": {"metavar": "ID", "help": "ours or the agent's"},
-        **CONFIRM_FLAG,
-        **SCOPE_FLAGS,
-        **JSON_FLAG,
-    },
+    argument("id", "ours or the agent's", metavar="ID"),
+    CONFIRM_FLAG,
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_session_erase(store: Store, options: Options) -> None:
     project = project_of_task(store, options)
@@ -27756,7 +27570,7 @@ def command_session_erase(store: Store, options: Options) -> None:
 
 
 @as_command(
-    "redact", "take secrets out of what is stored already", DRY_RUN_FLAG | CONFIRM_FLAG | JSON_FLAG
+    "redact", "take secrets out of what is stored already", DRY_RUN_FLAG, CONFIRM_FLAG, JSON_FLAG
 )
 def command_redact(store: Store, options: Options) -> None:
     found = secrets_in_store(store)
@@ -27790,7 +27604,8 @@ def erase(project: Operations, erasure: Erasure, options: Options) -> None:
 @as_command(
     "forget-sweep",
     "archive what has expired or grown cold, but no rule or pinned page",
-    DRY_RUN_FLAG | MEMORY_FLAGS,
+    DRY_RUN_FLAG,
+    MEMORY_FLAGS,
 )
 def command_forget_sweep(store: Store, options: Options) -> None:
     project = project_for(store, options)
@@ -27801,7 +27616,8 @@ def command_forget_sweep(store: Store, options: Options) -> None:
 @as_command(
     "undo",
     "take back a change to a memory, a page or a task, or a run of `reflect`",
-    {"id": {"nargs": "?", "default": "", "help": "default: the last"}, **MEMORY_FLAGS},
+    argument("id", "default: the last", nargs="?", default=""),
+    MEMORY_FLAGS,
 )
 def command_undo(store: Store, options: Options) -> None:
     def latest_at(project: Operations) -> int:
@@ -27822,15 +27638,16 @@ def command_undo(store: Store, options: Options) -> None:
 @as_command(
     "bridge",
     "import the agents' own memories, or show ours in Claude Code's MEMORY.md",
-    {"action": {"choices": ["import", "sync", "status"]}} | APPLY_FLAG | DRY_RUN_FLAG | JSON_FLAG,
+    argument("action", choices=["import", "sync", "status"]),
+    APPLY_FLAG,
+    DRY_RUN_FLAG,
+    JSON_FLAG,
 )
 def command_bridge(store: Store, options: Options) -> None:
     bridge = Bridge(Wiki(store), find_scope(store, cwd=os.getcwd()))
     if options.action == "import":
-        new_memories = bridge.take_in(options.dry_run)
-        print_entries(
-            new_memories, options.json, "Found nothing new.", "source_agent", "type", "text"
-        )
+        taken = bridge.take_in(options.dry_run)
+        print_entries(taken, options.json, "Found nothing new.", "source_agent", "type", "text")
         return
     is_applied = options.action == "sync" and options.apply and not options.dry_run
     file, shown = bridge.give_out(is_applied)
@@ -27846,10 +27663,8 @@ def command_bridge(store: Store, options: Options) -> None:
         print_json(status)
         return
     if options.action == "sync" and file.is_changed():
-        print(
-            file.difference()
-            + ("" if is_applied else "\nWith --apply alone, it makes this change.")
-        )
+        advice = "" if is_applied else "\nWith --apply alone, it makes this change."
+        print(file.difference() + advice)
     print_table([(name.replace("_", " "), str(value)) for name, value in status.items()])
 
 
@@ -27859,100 +27674,145 @@ def command_bridge(store: Store, options: Options) -> None:
 @as_command(
     "reflect",
     "have your agent turn past sessions into memories and suggested rules",
-    {
-        "--agent": {"help": "who reads, or llm (default: each agent, for its own sessions)"},
-        "--all-sessions": switch("with --agent: send it the other agents' sessions too"),
-        "--model": {"default": "", "help": "with --agent (default: that agent's own choice)"},
-        "--batches": {"type": positive_number, "help": "stop after so many"},
-        "-y --yes": switch("allow it without being asked"),
-        "--once": switch("allow only this run, and none by itself"),
-        "--off": switch("withdraw what was allowed"),
-        "--all-projects": switch("allow or withdraw it for every project") | {"dest": "everywhere"},
-        "--print": switch("print the next batch for any model, and keep no memory"),
-        "--from": {"metavar": "FILE", "dest": "answer", "help": "take its answer, or - for stdin"},
-        **SCOPE_FLAGS,
-        **JSON_FLAG,
-    },
+    argument("--agent", "who reads, or llm (default: each agent, for its own sessions)"),
+    switch("--all-sessions", "with --agent: send it the other agents' sessions too"),
+    argument("--model", "with --agent (default: that agent's own choice)", default=""),
+    argument("--batches", "stop after so many", type=positive_number),
+    switch("-y --yes", "allow it without being asked"),
+    switch("--once", "allow only this run, and none by itself"),
+    switch("--off", "withdraw what was allowed"),
+    switch("--all-projects", "allow or withdraw it for every project", dest="everywhere"),
+    switch("--print", "print the next batch for any model, and keep no memory"),
+    argument("--from", "take its answer, or - for stdin", metavar="FILE", dest="answer"),
+    SCOPE_FLAGS,
+    JSON_FLAG,
 )
 def command_reflect(store: Store, options: Options) -> None:
-    project = project_for(store, options)
-    if (options.print or options.answer) and (options.agent or options.everywhere):
-        raise AiMemoryError("--print and --from are for one project, and ask no agent")
-    if options.print:
-        batch = project.reflect_on(None, DIGEST_CHARACTERS)[0]
-        digest_text = batch.printed()
-        if digest_text or options.json:
-            tell(options.json, {"digest": digest_text}, digest_text or "")
+    ReflectCommand(store, options).run()
+
+
+class ReflectCommand(Invocation):
+    def run(self) -> None:
+        options = self.options
+        self.project = project_for(self.store, options)
+        self.name = self.project.scope.name
+        if (options.print or options.answer) and (options.agent or options.everywhere):
+            raise AiMemoryError("--print and --from are for one project, and ask no agent")
+        if options.print:
+            self.print_batch()
+        elif options.answer:
+            self.take_answer(options.answer)
+        elif options.off:
+            self.withdraw_consent()
         else:
-            print(f"All of {project.scope.name} has been reflected on.", file=sys.stderr)
-    elif options.answer:
-        is_piped = options.answer == "-"
-        with open(
-            0 if is_piped else native_path(options.answer), "rb", closefd=not is_piped
-        ) as file:
+            self.send_batches()
+
+    def print_batch(self) -> None:
+        batch = self.project.reflect_on(None, DIGEST_CHARACTERS)[0]
+        text = batch.printed()
+        if text or self.options.json:
+            self.tell({"digest": text}, text or "")
+        else:
+            print(f"All of {self.name} has been reflected on.", file=sys.stderr)
+
+    def take_answer(self, path: str) -> None:
+        is_piped = path == "-"
+        with open(0 if is_piped else native_path(path), "rb", closefd=not is_piped) as file:
             answer = checked_answer(page_text(file.read(PAGE_BYTES + 1)))
-        found = project.reflect_on(answer, DIGEST_CHARACTERS)[1] or Reflected()
-        show_reflected(project, found, options.json)
-    elif options.off:
-        withdraw_consent(project, options)
-    else:
-        reflect_now(project, options)
+        self.show(self.project.reflect_on(answer, DIGEST_CHARACTERS)[1] or Reflected())
 
+    def withdraw_consent(self) -> None:
+        job = Reflecting(self.project.wiki, self.project.scope)
+        job.allow({}, self.options.everywhere)
+        told = "`reflect` sends nothing until you allow it again."
+        if any(job.record("consents").values()):
+            told = f"`reflect` sends nothing of {self.name} until you allow it again. It is still"
+            told += " allowed for other projects; `reflect --off --all-projects` ends that."
+        self.tell({"allowed": []}, told)
 
-def withdraw_consent(project: Operations, options: Options) -> None:
-    (job := Reflecting(project.wiki, project.scope)).allow({}, options.everywhere)
-    told = "`reflect` sends nothing until you allow it again."
-    if any(job.record("consents").values()):
-        told = (
-            f"`reflect` sends nothing of {project.scope.name} until you allow it again. It is still"
-            " allowed for other projects; `reflect --off --all-projects` ends that."
+    def send_batches(self) -> None:
+        options = self.options
+        project = self.project
+        what = "send history to a model (`reflect --print` gives you a batch)"
+        require_user(project.caller, what)
+        project.reflect_on(None, Reader.SMALL_BATCH)  # which refuses where capture is off
+        job = Reflecting(project.wiki, project.scope)
+        allowed = job.consents()
+        consents = allowed or job.likely_readers()
+        if options.agent:
+            consents = self.named_reader(allowed)
+        if not consents:
+            raise AiMemoryError(
+                f"no agent that recorded a session of {self.name} can reflect here; name one"
+                " with `--agent NAME --all-sessions`, or give `reflect --print` to any model"
+            )
+        is_covered = all(
+            name in allowed and allowed[name].all_sessions >= consent.all_sessions
+            for name, consent in consents.items()
         )
-    tell(options.json, {"allowed": []}, told)
+        if not is_covered or options.everywhere:
+            scopes = all_scopes(self.store) if options.everywhere and not options.once else []
+            jobs = [job, *(Reflecting(project.wiki, s) for s in scopes if s.id != project.scope.id)]
+            print(sending_words(jobs, consents, options.once, options.everywhere), file=sys.stderr)
+            if not options.yes and not (is_interactive() and confirm("Go ahead?", usually=False)):
+                raise AiMemoryError("nothing was sent; add --yes to allow it")
+        if not options.once:
+            job.allow(consents, options.everywhere)
+        found = Reflected()
+        try:
+            job.run(consents, found, options.batches or UNLIMITED)
+        except BaseException:
+            if found.turns:  # what the earlier batches gave is kept
+                self.show(found, reviews=False)
+            raise
+        self.show(found)
 
+    def named_reader(self, allowed: dict[str, Consent]) -> dict[str, Consent]:
+        name = Reader(self.store, self.options.agent).name
+        if name != Reader.PROVIDER:
+            program_of_agent(INSTALLERS[name])  # which refuses before anything is allowed
+        before = allowed.get(name, Consent(all_sessions=name == Reader.PROVIDER))
+        is_wide = self.options.all_sessions or before.all_sessions
+        return {name: Consent(is_wide, self.options.model or before.model)}
 
-def named_reader(store: Store, options: Options, allowed: dict[str, Consent]) -> dict[str, Consent]:
-    name = Reader(store, options.agent).name
-    if name != Reader.PROVIDER:
-        program_of_agent(INSTALLERS[name])  # which refuses before anything is allowed
-    before = allowed.get(name, Consent(all_sessions=name == Reader.PROVIDER))
-    is_wide = options.all_sessions or before.all_sessions
-    return {name: Consent(is_wide, options.model or before.model)}
-
-
-def reflect_now(project: Operations, options: Options) -> None:
-    require_user(project.caller, "send history to a model (`reflect --print` gives you a batch)")
-    project.reflect_on(None, Reader.SMALL_BATCH)  # which refuses where capture is off
-    job = Reflecting(project.wiki, project.scope)
-    allowed = job.consents()
-    consents = allowed or job.likely_readers()
-    if options.agent:
-        consents = named_reader(project.store, options, allowed)
-    if not consents:
-        raise AiMemoryError(
-            f"no agent that recorded a session of {project.scope.name} can reflect here; name one"
-            " with `--agent NAME --all-sessions`, or give `reflect --print` to any model"
+    def show(self, found: Reflected, reviews: bool = True) -> None:
+        lines = []
+        for memory in found.memories:
+            turn = f"turn {memory.source_session}:{memory.source_turn}"
+            lines.append(f"{memory.id}  {memory.form}: {memory.text}")
+            lines.append(f"    “{memory.source_words}” ({readable(memory.date)[:10]}, {turn})")
+        lines += [f"Retired: {text}" for text in found.retired]
+        lines += [f"Dropped {why}" for why in found.dropped]
+        is_reviewed = reviews and is_interactive() and not self.options.json
+        lines += [] if is_reviewed else map(suggestion_text, found.suggestions)
+        lines.append(
+            f"Read {counted(found.turns, 'turn')}: {len(found.memories)} kept,"
+            f" {len(found.suggestions)} suggested, {counted(found.titles, 'task')} titled."
         )
-    is_covered = all(
-        name in allowed and allowed[name].all_sessions >= consent.all_sessions
-        for name, consent in consents.items()
-    )
-    if not is_covered or options.everywhere:
-        scopes = all_scopes(project.store) if options.everywhere and not options.once else []
-        jobs = [job, *(Reflecting(project.wiki, s) for s in scopes if s.id != project.scope.id)]
-        question = sending_words(jobs, consents, options.once, options.everywhere)
-        print(question, file=sys.stderr)
-        if not options.yes and not (is_interactive() and confirm("Go ahead?", usually=False)):
-            raise AiMemoryError("nothing was sent; add --yes to allow it")
-    if not options.once:
-        job.allow(consents, options.everywhere)
-    found = Reflected()
-    try:
-        job.run(consents, found, options.batches or UNLIMITED)
-    except BaseException:
-        if found.turns:  # what the earlier batches gave is kept
-            show_reflected(project, found, options.json, reviews=False)
-        raise
-    show_reflected(project, found, options.json)
+        lines += [f"`undo {found.run}` takes it all back."] if found.turns else []
+        lines += [] if found.is_finished else ["More history waits for the next `reflect`."]
+        if found.suggestions and not is_reviewed:
+            command = "`suggestions accept ID [your words]`"
+            lines.append(f"No rule is told until you accept it: {command}.")
+        self.tell(found, "\n".join(lines))
+        if is_reviewed:
+            self.review({suggestion.id for suggestion in found.suggestions})
+
+    def review(self, ids: set[str]) -> None:
+        question = "[a]ccept, [r]eword, [d]ismiss, or Enter for later: "
+        for suggestion in (own for own in self.project.suggestions() if own.id in ids):
+            print(ESCAPES.sub("", f"\n{suggestion_text(suggestion)}"), end="")
+            try:
+                choice = input(question).strip().lower()[:1]
+                words = input("In your words: ") if choice == "r" else ""
+                if choice == "a" or words.strip():
+                    self.project.accept_suggestion(suggestion.id, words)
+                elif choice == "d":
+                    self.project.dismiss_suggestion(suggestion.id)
+            except EOFError:
+                return
+            except AiMemoryError as error:
+                print(f"It still waits: {error}")
 
 
 def sending_words(
@@ -27961,9 +27821,8 @@ def sending_words(
     """What the person is asked to allow."""
     lines = ["`reflect` sends your requests and the agents' closing replies, without secrets:"]
     for name, consent in consents.items():
-        turns, characters = map(
-            sum, zip(*(job.size_for(name, consent) for job in jobs), strict=True)
-        )
+        sizes = [job.size_for(name, consent) for job in jobs]
+        turns, characters = map(sum, zip(*sizes, strict=True))
         whose = "every agent's" if consent.all_sessions else "its own"
         size = f"{counted(turns, 'turn')} of {whose} sessions, about {characters:,} characters"
         lines.append(f"  - to {Reader(jobs[0].store, name).title}: {size}")
@@ -27972,70 +27831,6 @@ def sending_words(
     off = "reflect --off --all-projects" if everywhere else "reflect --off"
     later = f"From then on it runs by itself for {where}, at most daily; `{off}` ends that."
     return "\n".join(lines if is_once else [*lines, later])
-
-
-def show_reflected(
-    project: Operations, found: Reflected, as_json: bool, reviews: bool = True
-) -> None:
-    lines = []
-    for memory in found.memories:
-        source = f"{readable(memory.date)[:10]}, turn {memory.source_session}:{memory.source_turn}"
-        lines.append(
-            f"{memory.id}  {memory.form}: {memory.text}\n    “{memory.source_words}” ({source})"
-        )
-    lines += [f"Retired: {text}" for text in found.retired]
-    lines += [f"Dropped {why}" for why in found.dropped]
-    is_reviewed = reviews and is_interactive() and not as_json
-    lines += [] if is_reviewed else map(suggestion_text, found.suggestions)
-    lines.append(
-        f"Read {counted(found.turns, 'turn')}: {len(found.memories)} kept,"
-        f" {len(found.suggestions)} suggested, {counted(found.titles, 'task')} titled."
-    )
-    lines += [f"`undo {found.run}` takes it all back."] if found.turns else []
-    lines += [] if found.is_finished else ["More history waits for the next `reflect`."]
-    if found.suggestions and not is_reviewed:
-        lines.append("No rule is told until you accept it: `suggestions accept ID [your words]`.")
-    tell(as_json, found, "\n".join(lines))
-    if is_reviewed:
-        review_suggestions(project, {suggestion.id for suggestion in found.suggestions})
-
-
-def review_suggestions(project: Operations, ids: set[str]) -> None:
-    for suggestion in (own for own in project.suggestions() if own.id in ids):
-        print(ESCAPES.sub("", f"\n{suggestion_text(suggestion)}"), end="")
-        try:
-            choice = (
-                input("[a]ccept, [r]eword, [d]ismiss, or Enter for later: ").strip().lower()[:1]
-            )
-            words = input("In your words: ") if choice == "r" else ""
-            if choice == "a" or words.strip():
-                project.accept_suggestion(suggestion.id, words)
-            elif choice == "d":
-                project.dismiss_suggestion(suggestion.id)
-        except EOFError:
-            return
-        except AiMemoryError as error:
-            print(f"It still waits: {error}")
-
-
-def offer_reflection(store: Store, options: Options) -> None:
-    """At `init`, where --yes is not enough: it would send text to a model."""
-    wiki = Wiki(store)
-    jobs = [Reflecting(wiki, scope) for scope in all_scopes(store) if scope.id != GLOBAL]
-    consents = {name: own for job in jobs for name, own in job.likely_readers().items()}
-    if not consents or agent_at_the_shell() or (jobs[0].record("consents") and not options.reflect):
-        return
-    print("\nYour agents can turn their sessions into lasting memory, for all of them to use.")
-    print(sending_words(jobs, consents, is_once=False, everywhere=True))
-    if FirstImport(store).progress():
-        print("The sessions that are still being imported come on top of that.")
-    is_asked = is_interactive() and not options.yes
-    if options.reflect or (is_asked and confirm("Allow that?", usually=False)):
-        jobs[0].allow(consents, everywhere=True)
-        start_maintain(store)
-        print("Allowed. `status` shows its runs, and `reflect` reads all that is left at once.")
-    else:
-        print(f"Nothing was sent. To allow it, run in a project: {typed_command('reflect', store)}")
 
 
 def reflect_words(status: Json) -> str:
@@ -28055,11 +27850,9 @@ def reflect_words(status: Json) -> str:
 @as_command(
     "memory store",
     "set a key's value",
-    {
-        **ONE_KEY,
-        "value": {"nargs": "+", "help": "any text, or - to read it from stdin"},
-        "--ttl": {"type": time_span, "help": "seconds until it expires"},
-    },
+    ONE_KEY,
+    argument("value", "any text, or - to read it from stdin", nargs="+"),
+    argument("--ttl", "seconds until it expires", type=time_span),
 )
 def command_memory_store(store: Store, options: Options) -> None:
     text = given_text(" ".join(options.value), VALUE_BYTES)
@@ -28069,7 +27862,7 @@ def command_memory_store(store: Store, options: Options) -> None:
     print(f"Stored {stored.key} in {stored.namespace}{note}.")
 
 
-@as_command("memory get", "print a key's value", ONE_KEY | JSON_FLAG)
+@as_command("memory get", "print a key's value", ONE_KEY, JSON_FLAG)
 @as_command("memory delete", "delete a key", ONE_KEY)
 def command_memory_key(store: Store, options: Options) -> None:
     values = project_for(store, options).values()
@@ -28081,7 +27874,7 @@ def command_memory_key(store: Store, options: Options) -> None:
         tell(options.json, value, str(value.value))
 
 
-@as_command("memory query", "find by words", {"words": {"nargs": "+"}, **FIND_FLAGS})
+@as_command("memory query", "find by words", argument("words", nargs="+"), FIND_FLAGS)
 @as_command("memory list", "list values, newest first", FIND_FLAGS)
 def command_memory_find(store: Store, options: Options) -> None:
     words = " ".join(vars(options).get("words", ()))
@@ -28097,7 +27890,8 @@ def command_memory_find(store: Store, options: Options) -> None:
 @as_command(
     "memory cleanup",
     "delete expired values, and with --days all that are older",
-    {"--days": {"type": time_span}, **ANY_NAMESPACE},
+    argument("--days", type=time_span),
+    ANY_NAMESPACE,
 )
 def command_memory_remove(store: Store, options: Options) -> None:
     if options.action == "clear" and not options.namespace:
@@ -28114,7 +27908,7 @@ def values_by_namespace(store: Store, options: Options) -> dict[str, list[Value]
     return dict(sorted(grouped(found, lambda value: value.namespace).items()))
 
 
-@as_command("memory stats", "count values by namespace", ANY_NAMESPACE | JSON_FLAG)
+@as_command("memory stats", "count values by namespace", ANY_NAMESPACE, JSON_FLAG)
 def command_memory_stats(store: Store, options: Options) -> None:
     sizes = [
         {"namespace": name, "entries": len(own), "bytes": sum(len(utf8(str(v.value))) for v in own)}
@@ -28126,7 +27920,9 @@ def command_memory_stats(store: Store, options: Options) -> None:
 @as_command(
     "memory export",
     "write values as JSON, to a file or stdout",
-    {"file": {"nargs": "?", "default": "-"}, "--json": switch("the default"), **ANY_NAMESPACE},
+    argument("file", nargs="?", default="-"),
+    switch("--json", "the default"),
+    ANY_NAMESPACE,
 )
 def command_memory_export(store: Store, options: Options) -> None:
     export = values_by_namespace(store, options)
@@ -28143,9 +27939,9 @@ def command_memory_export(store: Store, options: Options) -> None:
         tell(options.json, {"path": options.file, "values": count}, told)
 
 
-@as_command("memory import", "merge in an export", {"file": {}, **ANY_NAMESPACE})
+@as_command("memory import", "merge in an export", argument("file"), ANY_NAMESPACE)
 def command_memory_import(store: Store, options: Options) -> None:
-    given = exported_values(native_path(options.file), options.namespace)
+    given = Values.read_export(native_path(options.file), options.namespace)
     values = project_for(store, options, creates=True).values(to_store=True)
     pairs = ((value, values.get(value.namespace, value.key)) for value in given)
     count = values.write([new for new, old in pairs if not old or old.timestamp < new.timestamp])
@@ -28158,13 +27954,11 @@ def command_memory_import(store: Store, options: Options) -> None:
 @as_command(
     "import",
     "bring in the agents' own sessions on this machine, or the Rust ai-memory's data",
-    {
-        "source": {"choices": ["sessions", "ai-memory"]},
-        "folder": {"nargs": "?", "metavar": "DIR", "help": "the Rust ai-memory's data"},
-        "--dry-run": switch("count them, and store nothing"),
-        **AGENT_FLAG,
-        **JSON_FLAG,
-    },
+    argument("source", choices=["sessions", "ai-memory"]),
+    argument("folder", "the Rust ai-memory's data", nargs="?", metavar="DIR"),
+    switch("--dry-run", "count them, and store nothing"),
+    AGENT_FLAG,
+    JSON_FLAG,
 )
 def command_import(store: Store, options: Options) -> None:
     if is_switched_off(os.environ.get(PERSIST)):
@@ -28205,12 +27999,10 @@ def command_import_rust(store: Store, options: Options) -> None:
 @as_command(
     "sync",
     "exchange the journal and the wiki with your other machines, through git",
-    {
-        "remote": {"nargs": "?", "metavar": "REMOTE", "help": "a git URL (default: the last)"},
-        "--restore": switch("bring back the pages that have gone from either side"),
-        "--confirm --force": switch("delete pages on both sides, however many have gone"),
-        **JSON_FLAG,
-    },
+    argument("remote", "a git URL (default: the last)", nargs="?", metavar="REMOTE"),
+    switch("--restore", "bring back the pages that have gone from either side"),
+    switch("--confirm --force", "delete pages on both sides, however many have gone"),
+    JSON_FLAG,
 )
 def command_sync(store: Store, options: Options) -> None:
     answer = "restore" if options.restore else "delete" if options.confirm else ""
@@ -28241,14 +28033,8 @@ def command_sync(store: Store, options: Options) -> None:
 @as_command(
     "backup",
     "write the journal, wiki and settings to one archive",
-    {
-        "-o --to": {
-            "metavar": "PATH",
-            "default": "",
-            "help": "a file or folder (default: backups/)",
-        },
-        **JSON_FLAG,
-    },
+    argument("-o --to", "a file or folder (default: backups/)", metavar="PATH", default=""),
+    JSON_FLAG,
 )
 def command_backup(store: Store, options: Options) -> None:
     made = write_backup(store, options.to)
@@ -28260,10 +28046,8 @@ def command_backup(store: Store, options: Options) -> None:
 @as_command(
     "restore",
     "verify a backup, and put it in the place of what is stored",
-    {
-        "-i --from": {"dest": "source", "metavar": "FILE", "required": True},
-        "--force": switch("even if the store holds memory, which then moves to backups/"),
-    },
+    argument("-i --from", dest="source", metavar="FILE", required=True),
+    switch("--force", "even if the store holds memory, which then moves to backups/"),
 )
 def command_restore(store: Store, options: Options) -> None:
     require_user(agent_at_the_shell(), "restore a backup")
@@ -28272,7 +28056,7 @@ def command_restore(store: Store, options: Options) -> None:
     create_store(store)
     print(f"Restored {counted(count, 'file')}.")
     if kept:
-        print(f"What they replaced is in {kept}")
+        print(f"What they replaced is in {plain_path(str(kept))}")
 
 
 @as_command("audit-contamination", "find records filed under the wrong project", JSON_FLAG)
@@ -28291,7 +28075,7 @@ def command_audit(store: Store, options: Options) -> int:
 @as_command(
     "maintain",
     "finish the slow work that hooks leave for later",
-    {"--background": switch(argparse.SUPPRESS)},
+    switch("--background", argparse.SUPPRESS),
 )
 def command_maintain(store: Store, options: Options) -> None:
     written = 0
@@ -28315,14 +28099,12 @@ def command_maintain(store: Store, options: Options) -> None:
 @as_command(
     "hook",
     "record one event from an agent (JSON on stdin), and print what to inject",
-    {
-        "--event": {"help": ", ".join(dict.fromkeys(HOOK_EVENTS.values()))},
-        "--agent": {"help": f"{', '.join(AGENTS)}, or any other name"},
-        "--output": {"choices": ["json", "text"], "help": "how another agent takes a handoff"},
-        "--notices": {"choices": ["progress", "stderr"], "help": "how it takes a line to show"},
-        "--check-capture": switch("print whether the event would be kept, and store nothing"),
-        "--server-url": {"metavar": "URL", "help": "accepted and unused: hooks need no server"},
-    },
+    argument("--event", ", ".join(dict.fromkeys(HOOK_EVENTS.values()))),
+    argument("--agent", f"{', '.join(AGENTS)}, or any other name"),
+    argument("--output", "how another agent takes a handoff", choices=["json", "text"]),
+    argument("--notices", "how it takes a line to show", choices=["progress", "stderr"]),
+    switch("--check-capture", "print whether the event would be kept, and store nothing"),
+    argument("--server-url", "accepted and unused: hooks need no server", metavar="URL"),
 )
 def command_hook(store: Store, options: Options) -> None:
     """Only its help is shown from here: a hook has exited before its flags could be parsed."""
@@ -28331,7 +28113,7 @@ def command_hook(store: Store, options: Options) -> None:
 @as_command(
     "completions",
     "print a script that completes these commands in a shell",
-    {"shell": {"choices": [*COMPLETIONS]}},
+    argument("shell", choices=[*COMPLETIONS]),
 )
 def command_completions(store: Store, options: Options) -> None:
     commands: dict[str, Json] = {}
@@ -28340,7 +28122,10 @@ def command_completions(store: Store, options: Options) -> None:
         commands[group] = commands.get(group, {}) | known.flags()
         if action:
             commands[group][action] = {"choices": [action]}
-    sys.stdout.buffer.write(utf8(completion_script(options.shell, commands) + "\n"))  # never CRLF
+    script, case = COMPLETIONS[options.shell]
+    cases = (case.format(pattern=p, words=" ".join(w)) for p, w in completion_cases(commands))
+    script = script.replace("@COMMANDS", " ".join(commands)).replace("@CASES", "\n".join(cases))
+    sys.stdout.buffer.write(utf8(script + "\n"))  # never CRLF
 
 
 # The Rust ai-memory's commands that we lack, and what to do instead.
