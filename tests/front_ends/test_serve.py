@@ -413,3 +413,23 @@ def test_a_link_finds_a_global_page_in_a_folder(server):
     server.write_page("tips/shared.md", "For all.", scope="global")
     server.write_page("q.md", "[[shared]]", project="links")
     assert "/p/tips/shared.md" in server.get("/web/w/default/links/p/q.md").text
+
+
+@pytest.mark.parametrize(
+    "alias", ["faq", "Billing questions", "the_cart-v2.1", "C++", "請求書", 'The "old" way', "Café"]
+)
+def test_a_link_finds_a_page_by_its_alias(server, folder, alias):
+    matter = f"---\naliases: {json.dumps(['other', alias], ensure_ascii=False)}\n---\n"
+    server.write_page("notes/qa.md", f"{matter}# Answers", cwd=folder)
+    server.write_page("titled.md", f"# {alias} and more", cwd=folder)
+    server.write_page("q.md", f"[[{alias.upper()}#Tax]] [[{alias} and more]] [[?]]", cwd=folder)
+    shown = server.get(f"/web/w/default/{folder.name}/p/q.md").text
+    assert '/p/notes/qa.md#tax"' in shown and shown.count('class="missing"') == 2
+
+
+def test_a_name_goes_before_an_alias_and_a_global_page_may_have_one(server, folder):
+    server.write_page("tips/style.md", "---\naliases: [tone, voice]\n---\nPlain.", scope="global")
+    server.write_page("voice.md", "Our own.", cwd=folder)
+    server.write_page("q.md", "[[tone]] [[voice]]", cwd=folder)
+    shown = server.get(f"/web/w/default/{folder.name}/p/q.md").text
+    assert shown.count("/p/tips/style.md") == shown.count("/p/voice.md") == 1
