@@ -107,6 +107,8 @@ CALLS = {
 INPUT = {"hook": {"prompt": TASK}, "mcp": rpc("tools/list")}
 INPUT["reflect"] = {"memories": [{"text": "Totals are whole pennies.", "quotes": [TASK]}]}
 STATUS = {"doctor": 1}  # Codex has yet to trust its hooks
+LONG_PATH_PREFIX = "\\\\?\\"  # Windows' own, which a shell doesn't take
+NAMING_A_FOLDER = {"init", "status", "delete-page", "backup", "restore", "uninstall"}
 CAN_RUN = {"sync": GIT, "run": not WINDOWS, "continue": not WINDOWS}  # the agent here is a script
 
 
@@ -151,7 +153,8 @@ def test_each_command(world):
                     program=BINARY,
                     check=False,
                 )
-                if done.returncode != STATUS.get(name, 0) or expected not in done.stdout:
+                is_right = done.returncode == STATUS.get(name, 0) and expected in done.stdout
+                if not is_right or (name in NAMING_A_FOLDER and LONG_PATH_PREFIX in done.stdout):
                     failed[name] = done.stdout + done.stderr
     assert not failed, "\n".join(f"{name}: {printed}" for name, printed in failed.items())
 
