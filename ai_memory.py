@@ -11317,7 +11317,7 @@ def tell(as_json: bool, value: object, text: str) -> None:
     if as_json:
         print_json(value)
     else:
-        print(with_plain_paths(ESCAPES.sub("", text)))
+        print(ESCAPES.sub("", text))
 
 
 def with_plain_paths(text: str) -> str:
@@ -13936,6 +13936,13 @@ def has_expired(expires_at: str) -> bool:
     return "" < expires_at < iso_time(now_ms())
 
 
+def aliases_of(page: Page) -> list[str]:
+    MOST_ALIASES = 20
+    given = page.fields.get("aliases")
+    listed = given[:MOST_ALIASES] if isinstance(given, list) else [given]
+    return [alias for alias in listed if isinstance(alias, str)]
+
+
 def links_of(page: Page) -> set[str]:
     """As in Obsidian, a property links only as a whole: a title may quote `[[ -f x ]]`."""
     lists = (value if isinstance(value, list) else [value] for value in page.fields.values())
@@ -15827,6 +15834,7 @@ LINE_PIECE = lazy_pattern(r".{1,400}(?:[.!?] |[。！？]|\Z)|.{1,400} |.{1,400}
 TURN_LINE = lazy_pattern(rf"(?m)^{TURN_HEADING}(\d{{1,6}})$")
 
 IN_PROJECTS = "project IN (SELECT value FROM json_each(?))"
+HAS_ALIAS = "id IN (SELECT page FROM aliases WHERE name = ?)"
 INDEX_SCHEMA = """
 CREATE TABLE pages (
     id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, file TEXT, path TEXT, key TEXT, stamp TEXT,
@@ -15839,6 +15847,8 @@ CREATE TABLE sizes (project TEXT PRIMARY KEY, pages INT, passages INT) WITHOUT R
 CREATE TABLE texts (page INTEGER PRIMARY KEY, terms BLOB, passages BLOB);
 CREATE TABLE links (page INT, target TEXT, key TEXT, PRIMARY KEY (page, target)) WITHOUT ROWID;
 CREATE INDEX links_by_key ON links (key);
+CREATE TABLE aliases (page INT, name TEXT, PRIMARY KEY (page, name)) WITHOUT ROWID;
+CREATE INDEX aliases_by_name ON aliases (name);
 CREATE TABLE vectors (page INT, chunk INT, space TEXT, digest TEXT, signs BLOB, vector BLOB);
 CREATE INDEX vectors_by_page ON vectors (page, space, signs);
 CREATE INDEX vectors_by_digest ON vectors (digest);
@@ -15889,15 +15899,6 @@ def passages_of(body: str) -> list[str]:
 
 def project_term(project: str) -> str:
     return "0project" + digest(project, 5)
-
-
-def session_shown_by(page: Page) -> tuple[str, str]:
-    """Its id and revision. One that a power cut left blank has no revision, so it is due again."""
-    session = first_text(page.fields, "session_id")
-    named = re.fullmatch(r"sessions/\d{4}-.*-([0-9a-f]{8})\.md", page.path)
-    if named and (not page.body.strip("\0") or page.body.endswith("\0\0\0")):
-        return session or named[1], ""
-    return session, first_text(page.fields, "revision")
 
 
 class Index:
@@ -15994,7 +15995,7 @@ class Index:
                 doubt = (
                     "UPDATE sessions SET page_is = 'in doubt' WHERE session = ? AND page_is = ''"
                 )
-                self.rows(doubt, session_shown_by(page)[0])
+                self.rows(doubt, self.session_shown_by(page)[0])
             if done % PAGES_PER_COMMIT == 0:
                 self.db.commit()
         if folder != self.progress(project, "folder"):
@@ -16027,7 +16028,7 @@ class Index:
         memory = memory_of(page)
         is_retired = bool(memory and (memory.superseded_by or memory.withheld))
         kept = (problem, is_retired, memory and msgspec.msgpack.encode(memory), is_redacted)
-        row = (*place, *about, *session_shown_by(page), *kept, len(passages))
+        row = (*place, *about, *self.session_shown_by(page), *kept, len(passages))
         insert = f"INSERT OR REPLACE INTO pages VALUES (?{', ?' * (len(row) - 1)})"
         number = self.db.execute(insert, row).lastrowid or 0
         # A table that keeps no content needs a passage's terms to forget it.
@@ -16037,6 +16038,9 @@ class Index:
         self.rows("DELETE FROM links WHERE page = ?", number)
         links = ((number, target, link_key(target)) for target in links_of(page))
         self.db.executemany("INSERT INTO links VALUES (?, ?, ?)", links)
+        self.rows("DELETE FROM aliases WHERE page = ?", number)
+        aliases = {(number, folded(alias)) for alias in aliases_of(page)}
+        self.db.executemany("INSERT INTO aliases VALUES (?, ?)", aliases)
 
     def unpacked(self, page: int, column: typing.Literal["terms", "passages"]) -> list[str]:
         """One for each of a page's passages. The first is its title, path and tags."""
@@ -16048,8 +16052,9 @@ class Index:
 
     def remove(self, project: str, page: int) -> None:
         self.change_passages(project, page, self.unpacked(page, "terms"), [])
-        for table, column in (("pages", "id"), ("texts", "page"), ("links", "page")):
-            self.rows(f"DELETE FROM {table} WHERE {column} = ?", page)
+        self.rows("DELETE FROM pages WHERE id = ?", page)
+        for table in ("texts", "links", "aliases"):
+            self.rows(f"DELETE FROM {table} WHERE page = ?", page)
 
     def change_passages(self, project: str, page: int, old: list[str], new: list[str]) -> None:
         before, after = ({*enumerate(terms, page << PASSAGE_BITS)} for terms in (old, new))
@@ -16069,6 +16074,15 @@ class Index:
     ) -> list[sqlite3.Row]:
         query = f"SELECT * FROM pages WHERE {IN_PROJECTS} AND {condition}"
         return self.rows(query, json.dumps([*projects]), *values)
+
+    @staticmethod
+    def session_shown_by(page: Page) -> tuple[str, str]:
+        """Its id and revision. One that a power cut left blank has none, so it is due again."""
+        session = first_text(page.fields, "session_id")
+        named = re.fullmatch(r"sessions/\d{4}-.*-([0-9a-f]{8})\.md", page.path)
+        if named and (not page.body.strip("\0") or page.body.endswith("\0\0\0")):
+            return session or named[1], ""
+        return session, first_text(page.fields, "revision")
 
     @staticmethod
     def day_of(page: Page) -> str:
@@ -16104,9 +16118,6 @@ PERIOD = lazy_pattern(
     rf"|(?:last|on) (?P<weekday>{'|'.join(WEEKDAYS)})"
     rf"|(?:(?:last|past) )?(?P<count>\d{{1,3}}|{'|'.join(NUMBER_WORDS)}) (?P<unit>day|week|month)s?"
     r"(?P<ago> ago)?)\b(?!['’])|(?P<unspaced>[今昨][日天]|[今先][週月]|[本上]周))"
-)
-LEAD_IN = lazy_pattern(
-    r"\A(?:(?:#+ .{0,24}|.{0,90}(?:summary|[Ss]ummarize|what).{0,40}[:：])\n+(?=\S))+"
 )
 
 
@@ -16211,19 +16222,15 @@ def period_in(query: str) -> Match[str] | None:
     return None
 
 
-def substance_of(reply: str, size: int) -> str:
-    """On one line, without "Done. Here is a summary:" and the headings that open it."""
-    prose = re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply  # a table is no use on one line
-    rest = LEAD_IN.sub("", without_file_links(prose).strip())
-    return " ".join(gist(rest, size).split())
-
-
 THEN = " [then] "
 
 
 class SessionHistory:
     """One session as the rows of `turns` and `changes`."""
 
+    LEAD_IN = lazy_pattern(
+        r"\A(?:(?:#+ .{0,24}|.{0,90}(?:summary|[Ss]ummarize|what).{0,40}[:：])\n+(?=\S))+"
+    )
     CHANGES_FILES = lazy_pattern(
         r"(?:sed|perl)\b.* -(?:[a-zE]*i|-in-place)|(?:git )?(?:mv|rm) (?!.*--cached)|(?:cp|tee) "
     )
@@ -16244,7 +16251,7 @@ class SessionHistory:
 
     def add_turn(self, turn: Turn, task: Task) -> None:
         branch, commits = self.read_events(turn)
-        said = substance_of(turn.last_words(), FEW_LINES)
+        said = self.substance_of(turn.last_words())
         at = turn.at or self.card["began"]
         place = (self.id, turn.number, self.card["project"], at, self.card["agent"], branch)
         words = (self.asked_in(turn), said, ending_words(turn), json.dumps(commits))
@@ -16335,6 +16342,14 @@ class SessionHistory:
         lead_up = self.request if (is_short or says_little) and prompt != IMAGE else ""
         self.request = self.request if says_little and self.request else asked
         return f"{lead_up}{THEN}{asked}" if lead_up else asked
+
+    def substance_of(self, reply: str) -> str:
+        """On one line, without "Done. Here is a summary:" and the headings that open it."""
+        prose = (
+            re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply
+        )  # a table is no use on one line
+        rest = self.LEAD_IN.sub("", without_file_links(prose).strip())
+        return " ".join(gist(rest, FEW_LINES).split())
 
     @staticmethod
     def said_of_file(reply: str, path: str) -> str:
@@ -16535,19 +16550,6 @@ QUERY_CHARACTERS = 2000
 MOST_QUERY_TERMS = 48  # of all of a query's wordings
 SNIPPET_LABEL = lazy_pattern(r"(?m)^(?:#+ |\*\*(?=\w+\*\*$))(.*\w)\**$")  # "## Plan", "**User**"
 SNIPPET_MARKUP = lazy_pattern(r"(?m)^(?:> ?|#+ |- |\|[-:| ]+$)|\*\*|\\(?=[<!\[(])")
-# How much a term counts beside the best passage, in the title, and anywhere on the page.
-NEIGHBOUR_WEIGHT = 0.4
-TITLE_WEIGHT = 0.6
-PAGE_WEIGHT = 1.0
-# The share of its score that a page gains for a date that fits, or for the query word for word.
-DATE_BONUS = 0.5
-PHRASE_BONUS = 0.5
-# A long session comes back to its subject, so a question may find it in two turns.
-LONG_SESSION_TURNS = 4
-QUESTION_TERMS = 3
-RIVAL_SHARE = 0.7
-BM25_K1 = 1.2
-BM25_B = 0.75
 
 
 class Hit(msgspec.Struct):
@@ -16575,27 +16577,24 @@ class Find(msgspec.Struct):
     phrase: str  # the wording that begins in it, if one does
 
 
-def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[int, set[int]]:
-    """The newest by their ids, each with those of its turns that pass. A note has only a date."""
-    condition, values = filters.condition()
-    members = json.dumps(projects)
-    query = f"SELECT session, turn FROM turns WHERE {IN_PROJECTS} AND {condition}"
-    turns = grouped(index.rows(query, members, *values), operator.itemgetter(0))
-    query = f"SELECT id, session, date FROM pages WHERE {IN_PROJECTS} ORDER BY date DESC"
-    is_by_date = not (filters.file or filters.branch or filters.agent)
-    passing = {}
-    for page, session, date in index.rows(query, members):
-        is_in_time = filters.since <= parse_time(date) < (filters.until or FOREVER)
-        if session in turns or (not session and is_by_date and is_in_time):
-            passing[page] = {row[1] for row in turns.get(session, ())}
-    return passing
-
-
 class Search:
     """One query. FTS5 finds candidates among the newest passages with each term; we score them."""
 
     FEWEST_POSTINGS = 5  # a word with fewer is looked for in the forms of other languages too
     POSTINGS_READ = 4000  # for a whole query, which keeps its time the same in a wiki of any size
+    # How much a term counts beside the best passage, in the title, and anywhere on the page.
+    NEIGHBOUR_WEIGHT = 0.4
+    TITLE_WEIGHT = 0.6
+    PAGE_WEIGHT = 1.0
+    # The share of its score that a page gains for a date that fits, or for the query word for word.
+    DATE_BONUS = 0.5
+    PHRASE_BONUS = 0.5
+    # A long session comes back to its subject, so a question may find it in two turns.
+    LONG_SESSION_TURNS = 4
+    QUESTION_TERMS = 3
+    RIVAL_SHARE = 0.7
+    BM25_K1 = 1.2
+    BM25_B = 0.75
 
     def __init__(self, index: Index, projects: list[str], query: str, filters: Filters) -> None:
         self.index = index
@@ -16603,7 +16602,9 @@ class Search:
         self.query = query  # with a line for each wording
         self.turns_met: dict[tuple[str, int], float] = {}  # each with its best passage's score
         self.passages_with = functools.cache(self.find_passages)
-        self.passing = None if filters == Filters() else pages_passing(index, projects, filters)
+        self.passing = (
+            None if filters == Filters() else self.pages_passing(index, projects, filters)
+        )
         sizes = index.rows("SELECT * FROM sizes WHERE pages")
         inside = [row for row in sizes if row["project"] in projects]
         self.page_count = sum(row["pages"] for row in inside)
@@ -16667,6 +16668,22 @@ class Search:
         for term in terms_in_word(stem):
             if len(term) < len(stem) and (passages := self.postings(f'"{term}"')):
                 self.found[f" {term} "] = passages
+
+    @staticmethod
+    def pages_passing(index: Index, projects: list[str], filters: Filters) -> dict[int, set[int]]:
+        """Newest first, by their ids, each with its turns that pass. A note has only a date."""
+        condition, values = filters.condition()
+        members = json.dumps(projects)
+        query = f"SELECT session, turn FROM turns WHERE {IN_PROJECTS} AND {condition}"
+        turns = grouped(index.rows(query, members, *values), operator.itemgetter(0))
+        query = f"SELECT id, session, date FROM pages WHERE {IN_PROJECTS} ORDER BY date DESC"
+        is_by_date = not (filters.file or filters.branch or filters.agent)
+        passing = {}
+        for page, session, date in index.rows(query, members):
+            is_in_time = filters.since <= parse_time(date) < (filters.until or FOREVER)
+            if session in turns or (not session and is_by_date and is_in_time):
+                passing[page] = {row[1] for row in turns.get(session, ())}
+        return passing
 
     def passes(self, row: sqlite3.Row) -> bool:
         return self.passing is None or row["id"] in self.passing
@@ -16734,7 +16751,6 @@ class Search:
         """A page's score, and each passage's. Passage 0 is its title, path and tags."""
         own = [0.0] * size
         near = [0.0] * (size + 1)
-        length = 1 - BM25_B + BM25_B * size * self.page_count / self.passage_count
         whole = 0.0
         for term, having in self.passages_with(page).items():
             in_passages, in_pages = self.rarity[term]
@@ -16743,10 +16759,10 @@ class Search:
             for number in self.neighbours_of(having, size):
                 near[number] += in_passages
             # BM25, in which a term's frequency is the number of passages that have it.
-            frequency = len(having) * (BM25_K1 + 1) / (len(having) + BM25_K1 * length)
-            in_title = TITLE_WEIGHT if 0 in having else 0
-            whole += in_pages * (PAGE_WEIGHT * frequency + in_title)
-        scores = [a and a + NEIGHBOUR_WEIGHT * b for a, b in zip(own, near, strict=False)]
+            frequency = self.saturated(len(having), size * self.page_count / self.passage_count)
+            in_title = self.TITLE_WEIGHT if 0 in having else 0
+            whole += in_pages * (self.PAGE_WEIGHT * frequency + in_title)
+        scores = [a and a + self.NEIGHBOUR_WEIGHT * b for a, b in zip(own, near, strict=False)]
         return max(scores) + whole, scores
 
     def hits(self, limit: int, is_visible: Callable[[sqlite3.Row], bool]) -> list[Hit]:
@@ -16757,11 +16773,16 @@ class Search:
             score, passages = self.score(row["id"], row["passages"])
             fit = max((closeness(date, row["about"]) for date in dates), default=0)
             if self.passes(row) and (score or fit or not self.terms):
-                scored.append((score + DATE_BONUS * fit * (score + 10), passages, row))
+                scored.append((score + self.DATE_BONUS * fit * (score + 10), passages, row))
         scored.sort(key=lambda entry: (entry[0], entry[2]["date"]), reverse=True)
         found = (find for entry in scored[: limit + 1] for find in self.read(*entry))
         best = sorted(found, key=lambda find: -find.score)[:limit]
         return [self.hit_of(find, rank) for rank, find in enumerate(best, 1)]
+
+    def saturated(self, count: int, length: float) -> float:
+        """BM25's weight for a term's count in a text, whose length is 1 if it is the usual."""
+        damping = self.BM25_K1 * (1 - self.BM25_B + self.BM25_B * length)
+        return count * (self.BM25_K1 + 1) / (count + damping)
 
     def words(self) -> list[str]:
         """The terms that were found, as `matches_in` takes them."""
@@ -16772,10 +16793,9 @@ class Search:
         usual = sum(map(len, passages.values())) / len(passages)
         scores = dict.fromkeys(passages, 0.0)
         for turn, own in passages.items():
-            length = 1 - BM25_B + BM25_B * len(own) / usual
             for term, having in self.passages_with(page).items():
-                rarity, count = self.rarity[term][0], len(having.intersection(own))
-                scores[turn] += rarity * count * (BM25_K1 + 1) / (count + BM25_K1 * length)
+                count = len(having.intersection(own))
+                scores[turn] += self.rarity[term][0] * self.saturated(count, len(own) / usual)
         return scores
 
     def best_passages(
@@ -16793,9 +16813,9 @@ class Search:
         fits = {n: scores[n] + whole[turns[n]] for n in tops}
         self.turns_met |= {(row["session"], turns[n]): scores[n] for n in fits}
         best, *others = sorted(fits, key=lambda n: -fits[n])
-        is_open = len(by_turn) >= LONG_SESSION_TURNS and len(self.found) >= QUESTION_TERMS
+        is_open = len(by_turn) >= self.LONG_SESSION_TURNS and len(self.found) >= self.QUESTION_TERMS
         shares = {n: fits[n] / fits[best] for n in (best, *others[: 1 if is_open else 0])}
-        return {n: share for n, share in shares.items() if share >= RIVAL_SHARE}
+        return {n: share for n, share in shares.items() if share >= self.RIVAL_SHARE}
 
     def read(self, score: float, scores: list[float], row: sqlite3.Row) -> Iterator[Find]:
         """A page's best passages. It gains if it holds the query word for word."""
@@ -16803,8 +16823,8 @@ class Search:
         turns = self.turns_of_passages(passages)
         phrase, exact = self.exact_passages(row["id"], passages)
         for number in exact:
-            scores[number] *= 1 + PHRASE_BONUS
-        score *= 1 + PHRASE_BONUS if exact else 1
+            scores[number] *= 1 + self.PHRASE_BONUS
+        score *= 1 + self.PHRASE_BONUS if exact else 1
         for best, share in self.best_passages(row, scores, turns).items():
             text = "".join(passages[best - 1 : best + 1])
             turn = turns[min(best, len(turns) - 1)]
@@ -17231,21 +17251,21 @@ def note_pages_since_purge(index: Index, project: str) -> None:
 
 # --- The recall index: memories ranked, and laid out for hooks ------------------------------------
 
-# They turn up in any coding prompt, so two texts that share them share little.
-EVERYDAY_WORDS = (
-    "add app bug build call case change check class clean code command commit create data default"
-    " doc error fail feature file find fix folder function help implement issue keep line list live"
-    " look main method module name next number open output page pass problem project read remove"
-    " rename repo return run script set show start step take tell test text time try type update"
-    " use user value work write http https www com org example second minute hour day"
-)
 PROPER_NAME = lazy_pattern(r"(?<=[a-z,] )[A-Z][a-z]\w+")
 CONFLICT_MARK = lazy_pattern(r"\.conflict-[0-9a-f]{8}")  # in the name that `sync` gives a copy
 
 
 @functools.cache
 def everyday_terms() -> set[str]:
-    return terms_of(EVERYDAY_WORDS)
+    """They turn up in any coding prompt, so two texts that share them share little."""
+    return terms_of(
+        "add app bug build call case change check class clean code command commit create data"
+        " default doc error fail feature file find fix folder function help implement issue keep"
+        " line list live look main method module name next number open output page pass problem"
+        " project read remove rename repo return run script set show start step take tell test text"
+        " time try type update use user value work write http https www com org example second"
+        " minute hour day"
+    )
 
 
 def tell_versions_apart(memories: list[Memory]) -> None:
@@ -17702,20 +17722,24 @@ class Feed:
             return
         is_new = revision != revision_of(card)
         is_outdated = page_is in ("due", "unindexed") or (not known and self.lacks_turns(card))
-        has_page = bool(self.pages_of(card))
-        is_due = self.is_due(card) or (is_outdated and has_page)
-        needs_showing = is_due and (self.is_upkeep or is_new or page_is == "unindexed")
-        is_put_off = needs_showing and has_page and self.depth == "turns"
-        if is_new or (needs_showing and not is_put_off):
+        is_due = self.is_due(card) or (is_outdated and bool(self.pages_of(card)))
+        page_is = self.page_state(card, is_new or page_is == "unindexed") if is_due else ""
+        if is_new or page_is == "to show":
             turns = split_turns(events := read_events(self.store, card))
             title = session_title(card, turns)
             if is_new:
                 SessionHistory(card, turns, self.request_taken_by(card)).save(self.index)
-            if needs_showing and not is_put_off:
+            if page_is == "to show":
                 openings = {event.get("redactor") for event in events if event["kind"] == "open"}
                 self.show(card, turns, is_redacted=openings == {REDACTOR})
-        page_is = "due" if is_due and not self.is_upkeep else ""
-        self.list_session(card, title, "unindexed" if is_put_off else page_is)
+                page_is = "" if self.is_upkeep else "due"
+        self.list_session(card, title, page_is)
+
+    def page_state(self, card: Card, has_new_text: bool) -> str:
+        """Of a page that shows less than its card: whether this feed is to show it."""
+        if not has_new_text and not self.is_upkeep:
+            return "due"
+        return "unindexed" if self.depth == "turns" and self.pages_of(card) else "to show"
 
     def request_taken_by(self, card: Card) -> str:
         query = (
@@ -18007,7 +18031,7 @@ class Wiki:
 
         named = {page.path, *(other["path"] for other in self.pages(scope, "key = ?", key))}
         rows = [r for r in links_to(key) if linked_page(r["target"], r["path"], named) == page.path]
-        for alias in text_of(page.fields.get("aliases")).splitlines()[:20]:
+        for alias in aliases_of(page):
             rows += [
                 row for row in links_to(link_key(alias)) if folded(row["target"]) == folded(alias)
             ]
@@ -18066,7 +18090,8 @@ class Wiki:
         for target, key in index.rows("SELECT target, key FROM links WHERE page = ?", page["id"]):
             named = index.rows("SELECT project, path FROM pages WHERE key = ?", key)
             in_reach = (path for own, path in named if ":" in target or own in (*projects, GLOBAL))
-            if key not in attachments and not linked_page(target, page["path"], in_reach):
+            is_found = key in attachments or linked_page(target, page["path"], in_reach)
+            if not is_found and not index.pages([*projects, GLOBAL], HAS_ALIAS, folded(target)):
                 yield LintFinding("broken_link", page["path"], f"no page is called {target}")
 
     @staticmethod
@@ -18203,16 +18228,21 @@ def consolidate(wiki: Wiki, scope: Scope, dry_run: bool) -> Report:
 
 def is_consolidation_due(scope: Scope, settings: Settings.ConsolidationSettings) -> bool:
     """Global memories go by time alone, since no session is theirs."""
-    log = MemoryLog(scope.store, scope.members)
-    runs = [e for e in log.entries["revision"] if e["report"]["job"] == "consolidate"]
-    if not settings.auto or not (runs or log.entries["added"]):
+
+    def logged(kind: str) -> list[Json]:
+        """Most of a long log is of other kinds, and need not be parsed."""
+        logs = (read_log(scope.store, p, MEMORY_LOG, having=f'"{kind}"') for p in scope.members)
+        return [entry for log in logs for entry in log if entry["kind"] == kind]
+
+    runs = [e["at"] for e in logged("revision") if e["report"]["job"] == "consolidate"]
+    added = [entry["at"] for entry in logged("added")]
+    if not settings.auto or not (runs or added):
         return False
-    last = (runs[-1] if runs else log.entries["added"][0])["at"]
-    if now_ms() - last < settings.hours * 60 * MINUTE:
+    if now_ms() - (max(runs) if runs else min(added)) < settings.hours * 60 * MINUTE:
         return False
     if scope.id == GLOBAL:
         return True
-    since = last if runs else 0
+    since = max(runs, default=0)
     return sum(card["worked"] > since for card in scope.sessions()) >= settings.sessions
 
 
@@ -22377,6 +22407,8 @@ class Value(msgspec.Struct):
 class Values:
     """A project's values. The latest entry for a key wins, so logs merge in any order."""
 
+    IMPORT_BYTES = 64 * 1024 * 1024
+
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.store = scope.store
@@ -22449,9 +22481,9 @@ class Values:
     @staticmethod
     def read_export(path: str, only: str) -> list[Value]:
         """The newest value of each key in an export, of one namespace or of all."""
-        IMPORT_BYTES = 64 * 1024 * 1024
-        if os.path.getsize(path) > IMPORT_BYTES:
-            raise AiMemoryError(f"{path} is over the limit of {IMPORT_BYTES >> 20} MiB; split it")
+        if os.path.getsize(path) > Values.IMPORT_BYTES:
+            limit = f"{Values.IMPORT_BYTES >> 20} MiB"
+            raise AiMemoryError(f"{path} is over the limit of {limit}; split it")
         try:
             export = msgspec.convert(json.loads(read_file(path)), dict[str, list[Value]])
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -22946,19 +22978,6 @@ class Operations:
 
     def pages(self, condition: str = "1", *values: object) -> list[Json]:
         return self.wiki.pages(self.scope, condition, *values)
-
-    def pages_with_alias(self, alias: str) -> list[str]:
-        """Their paths. Only a page whose first passage has the alias's words can be one."""
-        words = " ".join(f'"{term}"' for term in terms_in(alias)) or '""'
-        candidates = f"""id IN (SELECT rowid >> {PASSAGE_BITS} FROM passages
-            WHERE passages MATCH ? AND rowid % {1 << PASSAGE_BITS} = 0)"""
-        paths = []
-        for page in self.pages(f"session = '' AND {candidates}", words):
-            with contextlib.suppress(NotFound):  # it was removed a moment ago
-                aliases = text_of(read_page(self.scope, page["path"]).fields.get("aliases"))
-                if folded(alias) in map(folded, aliases.splitlines()):
-                    paths.append(page["path"])
-        return paths
 
     def page(self, path: str, query: str = "") -> Page:
         """By its path, or else as the best hit for a query."""
@@ -24108,8 +24127,8 @@ def memory_install_self_routing(project: Operations) -> Json:
 # Part 15. Front ends
 #
 # MCP, the web and the command line parse, call an operation and print. Tools, JSON routes and most
-# commands that read come from OPERATIONS. A view, or any other command, is one function
-# under one decorator. Stored text stays text in every one of them.
+# commands that read come from OPERATIONS. Any other command is under `as_command`, and a view is a
+# Site with a row in WEB_ROUTES. Stored text stays text in every one of them.
 # ==================================================================================================
 
 
@@ -25555,7 +25574,7 @@ class PageView(Site):
             return {"href": address + anchor}
         homes = (self.project, self.project.globally())
         named = (own["path"] for home in homes for own in home.pages("key = ?", link_key(name)))
-        aliased = (path for home in homes for path in home.pages_with_alias(name))
+        aliased = (own["path"] for home in homes for own in home.pages(HAS_ALIAS, folded(name)))
         if path := linked_page(name, page.path, named) or next(aliased, ""):
             return {"href": self.address("p", path) + anchor}
         marks = {"class": "missing", "title": "No page is called so"}
@@ -28381,7 +28400,8 @@ def run_command(options: Options) -> int:
     if options.command not in ("doctor", "bench", "uninstall", "completions"):
         store.check_format()
     if store.stored_format() <= FORMAT and (kept := finish_restore(store)):
-        print(f"Finished an interrupted restore. What it replaced is in {kept}", file=sys.stderr)
+        told = f"Finished an interrupted restore. What it replaced is in {plain_path(str(kept))}"
+        print(told, file=sys.stderr)
     migrate(store)
     if is_single_file():
         sweep_unpacked_copies()

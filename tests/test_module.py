@@ -197,3 +197,14 @@ def test_it_holds(name, tmp_path):
     with mock.patch.dict(os.environ, world.env, clear=True):
         for seed in range(CASES[name]):
             check(name, seed, world.folder)
+
+
+def test_the_scripts_use_only_names_that_the_module_has():
+    """Most benchmarks run too long for CI, so a renaming would break them unseen."""
+    used = set()
+    for script in (ROOT / "ci").rglob("*.py"):
+        text = script.read_text(encoding="utf-8")
+        called = "".join(re.findall(r"import ai_memory as (\w+)", text)) or "ai_memory"
+        used |= {*re.findall(rf"(?<![\w/\"]){called}\.(?!py\b)(\w+)", text)}
+    assert len(used) > 20
+    assert [name for name in used if not hasattr(ai_memory, name)] == []

@@ -40,7 +40,7 @@ UNITS = (
     *("user a pass ", "a@a / ", "passphrase is '", 'key":', "secret "),
     *("eyJ", "eyJaaaaaaaa.", "SG.", "sk-", "--a-", "<command-name>", "::a{", "step:'", "test/"),
     *('{"', '{"a":', '{"a":1,'),
-    *("Don't use x. ", "It is. ", "14 March ", "error ", m.BRIDGE_START, m.FENCE_START),
+    *("Don't use x. ", "It is. ", "14 March ", "error ", m.ClaudeMemoryFile.START, m.FENCE_START),
 )
 OPENINGS = ("password=", "https://", "git -C ", "npm ", "python ", "sed ", "# ", "Never ", "---\n")
 RUNS = (" ", "a", "1", "/", "a ", " -a", "\n", "@")
@@ -66,7 +66,7 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
     def page(text: str) -> None:
         with contextlib.suppress(ValueError):
             m.split_front_matter(text)
-        m.links_in(text)
+        m.PAGE_LINK.findall(text)
         m.as_literal(text)
         for passage in m.passages_of(text):
             m.terms_in(passage)
@@ -79,6 +79,12 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
         m.stated_memory(text, is_rule=False)
         m.files_named(text)
         m.subjects_of(text)
+
+    def notes(text: str) -> None:
+        list(m.Bridge.notes_in(m.ClaudeMemoryFile.BLOCK.sub("", text)))
+
+    def settings(text: str) -> None:
+        m.CommentedFile.blanked(m.CommentedFile.COMMENT, text)
 
     def answer(text: str) -> None:
         m.answer_in(text)
@@ -98,9 +104,9 @@ def readers(world: World) -> dict[str, tuple[int, Callable[[str], object]]]:
         "Query and snippet": (2_000, query),
         "Memory": (4_000, memory),
         "A model's answer": (100_000, answer),
-        "Agents' own memory files": (200_000, lambda t: [*m.notes_in(m.BRIDGE_BLOCK.sub("", t))]),
+        "Agents' own memory files": (200_000, notes),
         "Git remote": (20_000, m.remote_identity),
-        "Settings with comments": (200_000, lambda text: m.blanked(m.JSON_COMMENT, text)),
+        "Settings with comments": (200_000, settings),
     }
 
 
@@ -255,10 +261,10 @@ REFUSALS = {
     "Value": (m.VALUE_BYTES, lambda w, n: (["memory", "store", "a", "-"], b"x" * n)),
     "MCP message": (m.MESSAGE_BYTES, lambda w, n: (["mcp"], b"x" * n)),
     "`memory import`": (
-        m.IMPORT_BYTES,
+        m.Values.IMPORT_BYTES,
         lambda w, n: (["memory", "import", empty_file(w.temp / "a", n)], b""),
     ),
-    "An agent's settings": (m.SETTINGS_FILE_BYTES, oversized_settings),
+    "An agent's settings": (m.SettingsFile.MOST_BYTES, oversized_settings),
 }
 # A child's peak memory starts from its parent's, so a small parent stands between.
 MEASURE = """

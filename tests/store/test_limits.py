@@ -72,7 +72,7 @@ def test_the_manual_gives_the_limits_that_the_code_has():
         "Written handoff": f"{m.WRITTEN_BYTES // KIB} KiB",
         "Key or namespace": f"{m.KEY_BYTES} bytes",
         "Value": f"{m.VALUE_BYTES // KIB} KiB",
-        "File for `memory import`": f"{m.IMPORT_BYTES // MIB} MiB",
+        "File for `memory import`": f"{m.Values.IMPORT_BYTES // MIB} MiB",
         "MCP message, HTTP body": f"{m.MESSAGE_BYTES // MIB} MiB",
         "`settings.toml`, `.ai-memory.toml`": f"{m.TOML_BYTES // KIB} KiB",
         "`ignore_paths`": f"{m.MOST_IGNORE_PATHS} entries",

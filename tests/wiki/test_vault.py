@@ -117,3 +117,12 @@ def test_a_memory_of_claude_codes_with_loose_front_matter_gives_its_fact(world):
     world.run("bridge", "import")
     told = world.handoff()
     assert "Migrations go out before the API." in told and "description" not in told
+
+
+def test_a_link_to_an_alias_is_broken_only_once_that_is_gone(world):
+    root = write_vault(
+        world, {"qa.md": "---\naliases: [FAQ, '?']\n---\nA.", "a.md": "[[faq]] [[?]]"}
+    )
+    assert findings(world) == []
+    (root / "qa.md").write_text("---\naliases: '?'\n---\nAnswers.", encoding="utf-8")
+    assert findings(world) == [("broken_link", "a.md", "no page is called faq")]
