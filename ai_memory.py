@@ -1326,8 +1326,10 @@ class SecretSearch:
     def placed(self) -> Iterator[Span]:
         text, lowered = self.text, self.lowered
         present = {*filter(lowered.__contains__, self.CONTEXT_WORDS)}
-        for words, pattern in self.CONTEXTS if present else ():
-            for found in () if present.isdisjoint(words) else pattern.finditer(lowered):
+        for words, pattern in self.CONTEXTS:
+            if present.isdisjoint(words):
+                continue
+            for found in pattern.finditer(lowered):
                 start, end = found.span(1)
                 if not NOT_A_VALUE.match(text[start:end].strip("\"'@")):
                     yield start, start + len(found[1].removesuffix("@"))
@@ -1726,9 +1728,7 @@ class KnownValues:
             is_lasting=len(whole) > self.SHORTEST_WORD,
             is_word=not self.DISTINCTIVE.match(whole),
         )
-        SecretSearch(
-            whole[:UNSTORED_WINDOW]
-        ).spans()  # which learns those that are named for secrets
+        SecretSearch(whole[:UNSTORED_WINDOW]).spans()  # it learns those named for secrets
         words = [word.strip(self.VALUE_EDGES) for word in self.PRIVATE_PART.findall(whole)]
         is_short = len(words) <= LONGEST_REMARK
         for word in words[:MOST_LEARNED_AT_ONCE]:
@@ -2356,6 +2356,7 @@ class Project(Checkout):
         self.cwd = real_path(cwd)
         markers, checkout = find_roots(self.cwd)
         self.ignored: list[list[str]] = []
+        self.twins: list[Project] = []  # whose markers stand in for its own, if it is gone
         self.unignored: set[tuple[str, str]] = set()  # the paths that were asked about in vain
         self.withheld: set[str] = set()  # digests of the figures in ignored files that were met
         # The session that is being recorded has changed no file yet. Its card and state tell that
@@ -2442,11 +2443,9 @@ class Project(Checkout):
         self.take_policy(main)
 
     def take_policy(self, other: Project) -> None:
-        """What it ignores below its root is ignored at any depth, since our own root is unknown."""
         self.captures = self.captures and allows_capture(other)
-        root = composed(slashed(other.root)).lower().split("/")
-        for glob in other.ignored:
-            self.ignored.append(["**", *glob[len(root) :]] if glob[: len(root)] == root else glob)
+        other.withheld = self.withheld
+        self.twins.append(other)
 
     def worktree_at(self, folder: str) -> Project:
         """The checkout of this project that a folder is in. Itself, if that is in no other."""
@@ -2538,11 +2537,26 @@ class Project(Checkout):
             not allows_capture(other) or other.matches_globs(whole)
             for other in self.policies_over(whole)
         )
+        is_ignored = is_ignored or any(
+            other.ignores(same, slashed(other.root)) for other, same in self.same_paths(whole)
+        )
         if is_ignored:
             self.note_figures(whole)
         else:
             self.unignored.add((path, cwd))
         return is_ignored
+
+    def same_paths(self, whole: str) -> Iterator[tuple[Project, str]]:
+        """A deleted worktree took its markers along, so the path is judged in another checkout."""
+        if "/worktrees/" in whole and self.AGENTS_WORKTREE.match(
+            relative_to(whole, self.root) or ""
+        ):
+            yield self, self.below_root(whole)
+        for other in self.twins:
+            yield other, whole
+            for root in self_and_parents(self.cwd):  # any that is gone may have been its root
+                if not os.path.isdir(root) and (below := relative_to(whole, root)):
+                    yield other, below
 
     def note_figures(self, ignored: str) -> None:
         """By which a line that quotes from that file is known, though it doesn't name it."""
@@ -2565,9 +2579,7 @@ class Project(Checkout):
     def matches_globs(self, whole: str) -> bool:
         if not self.ignored:
             return False
-        paths = [whole, real_path(whole), self.in_main_checkout(whole) or whole]
-        if below := self.below_root(whole):
-            paths.append(f"{slashed(self.root)}/{below}")
+        paths = (whole, real_path(whole), self.in_main_checkout(whole) or whole)
         spellings = {composed(slashed(path)).lower() for path in paths}
         return any(
             self.wildcard_match(glob, spelling.split("/"), "**", self.name_matches)
@@ -9227,7 +9239,9 @@ class RepositoryPart:
         self.git = GitHistory(self.events)
         self.edited = changed_files(self.events)
         # Last, so that git has had time to answer.
-        self.live = live = live if live and live.entries() is not None else None
+        if live and live.entries() is None:
+            live = None
+        self.live = live
         self.branch = live.branch() if live else self.git.branch
         self.heading = Passage(f"## Repository{' now' if live else ', as the session left it'}")
         self.passages = [self.heading]
@@ -10148,12 +10162,12 @@ def work_tree_of(store: Store, card: Card, here: Checkout, is_hurried: bool) -> 
 class Offer:
     """What waits for one receiver in one checkout."""
 
-    def __init__(self, store: Store, project: Checkout, ledger: Ledger, receiver: Card) -> None:
-        self.store = store
+    def __init__(self, changes: Changes, project: Checkout, ledger: Ledger, receiver: Card) -> None:
+        self.store = ledger.store
+        self.changes = changes
         self.project = project
         self.ledger = ledger
         self.receiver = receiver
-        self.changes = Changes(store, project, is_hurried=False)  # a hook puts its own here
         cards = ledger.cards.values()
         self.interrupted = [
             c for c in cards if c["status"] == "interrupt" and not c.get("scripted")
@@ -10389,9 +10403,7 @@ class Delivery:
         return ledger
 
     def offer(self, ledger: Ledger) -> Offer:
-        offer = Offer(self.store, self.project, ledger, self.card)
-        offer.changes = self.changes
-        return offer
+        return Offer(self.changes, self.project, ledger, self.card)
 
     def program(self) -> str:
         in_powershell = agent_named(self.card["agent"]).has_powershell
@@ -10472,8 +10484,7 @@ class Delivery:
         """In a submodule, the open task of its superproject that edited files in here."""
         if not (above := self.project.superproject()):
             return None
-        offer = Offer(self.store, above, ledger_of(self.store, above), self.card)
-        offer.changes = self.changes
+        offer = Offer(self.changes, above, ledger_of(self.store, above), self.card)
         inside = f"{relative_to(self.project.root, above.root)}/"
         for card in offer.open_among(offer.due()):
             if any(file.startswith(inside) for file in card.get("files", ())):
@@ -13362,7 +13373,7 @@ class Scope:
         ledger = ledger_of(self.store, checkout, whole)
         with contextlib.suppress(OSError):  # a read-only store can still be read
             ledger.cards.update(current_cards(self.store, checkout, ledger))
-        return Offer(self.store, checkout, ledger, receiver)
+        return Offer(Changes(self.store, checkout, is_hurried=False), checkout, ledger, receiver)
 
     def sessions(self) -> list[Card]:
         return sessions_with_work(self.offer())
@@ -18737,7 +18748,7 @@ class Batch:
 
     def fill(self, room: int, name: str) -> None:
         last = name.partition("/")[0]
-        printed = self.last_printed(self.scope) if name else {}
+        printed = self.last_printed(self.scope, self.characters) if name else {}
         for shown in unreflected_turns(self.scope, self.agents):
             if name == printed.get("name") and shown.id not in printed["turns"]:
                 self.is_last = False  # it was recorded since, so no model has seen it
@@ -18844,22 +18855,25 @@ class Batch:
         if not self.turns:
             return None
         note = {"name": self.name(), "turns": [shown.id for shown in self.turns]}
-        file = self.store.path("local", "printed", digest(self.scope.id))
         with contextlib.suppress(OSError):  # a store that can't be written takes no answer either
-            replace_file(file, json_line(note))
+            replace_file(self.note_file(self.scope, self.characters), json_line(note))
         return self.digest()
 
     @staticmethod
-    def last_printed(scope: Scope) -> Json:
-        note = read_file(scope.store.path("local", "printed", digest(scope.id)))
-        return as_dict(parse_object(note))
+    def note_file(scope: Scope, characters: int) -> str:
+        """An agent and a terminal get batches of different sizes, and each answers its own."""
+        return scope.store.path("local", "printed", digest(f"{scope.id} {characters}"))
 
     @classmethod
-    def name_in(cls, answer: Json, scope: Scope) -> str:
+    def last_printed(cls, scope: Scope, characters: int) -> Json:
+        return as_dict(parse_object(read_file(cls.note_file(scope, characters))))
+
+    @classmethod
+    def name_in(cls, answer: Json, scope: Scope, characters: int) -> str:
         """An answer that names no batch is to the one that was printed last, if any was."""
         name = first_text(answer, "batch")
         is_valid = TURN_RANGE.fullmatch(name.partition("/")[0])
-        return name if is_valid else first_text(cls.last_printed(scope), "name")
+        return name if is_valid else first_text(cls.last_printed(scope, characters), "name")
 
     def source_of(self, quote: str, is_users: bool) -> ShownTurn | None:
         """The last turn that has these words."""
@@ -22924,7 +22938,7 @@ class Operations:
         with project_lock(self.store, scope.id):
             ledger = ledger_of(self.store, scope.checkout, whole=True, claim=True)
             ledger.cards[due[0]["session"]] = due[0]
-            offer = Offer(self.store, scope.checkout, ledger, known)
+            offer = Offer(offer.changes, scope.checkout, ledger, known)
             if not wanted and not offer.is_pending(due[0]):
                 return None  # someone else was quicker
             close_handoff(offer, due[0], "taken", caller.get("agent", ""))
@@ -23237,7 +23251,7 @@ class Operations:
             return Batch(self.wiki, self.scope, (), characters), None
         self.require_capture()
         with exclusively(self.store, "reflecting"):
-            name = Batch.name_in(answer, self.scope)
+            name = Batch.name_in(answer, self.scope, characters)
             batch = Batch(self.wiki, self.scope, (), characters, name)
             if not batch.turns:
                 raise AiMemoryError(f"all of {self.scope.name} has been reflected on already")
@@ -23593,7 +23607,7 @@ def sessions_text(project: Operations, entries: list[SessionEntry], given: Json)
     table = entry_table(entries, "id", "agent", "last_active", "handed_from", "title")
     if len(entries) < given["limit"]:
         return table
-    return f"{table}\nThese are the latest {len(entries):,}. `--limit N` lists more."
+    return f"{table}\nThese are the latest {len(entries):,}. `--limit N` sets how many."
 
 
 @operation(
@@ -24127,8 +24141,8 @@ def memory_install_self_routing(project: Operations) -> Json:
 # Part 15. Front ends
 #
 # MCP, the web and the command line parse, call an operation and print. Tools, JSON routes and most
-# commands that read come from OPERATIONS. Any other command is under `as_command`, and a view is a
-# Site with a row in WEB_ROUTES. Stored text stays text in every one of them.
+# commands that read come from OPERATIONS. Any other command is under `as_command`, and a view of a
+# project has a row in WEB_ROUTES. Stored text stays text in every one of them.
 # ==================================================================================================
 
 
@@ -24937,8 +24951,7 @@ class WebTask:
 
     def is_next(self) -> bool:
         """Whether it is what "continue" means in its own checkout."""
-        there = Offer(self.store, checkout_of(self.card), self.offer.ledger, {})
-        there.changes = self.offer.changes
+        there = Offer(self.offer.changes, checkout_of(self.card), self.offer.ledger, {})
         there.holders.clear()
         return there.meant_by_continue(there.due()) is self.card
 

@@ -85,7 +85,7 @@ def work_in_deleted_worktree(world, named, folder="beside"):
     state = {"originalCwd": str(world.project), "worktreePath": str(world.folder / named)}
     claude.write({"type": "worktree-state", "worktreeSession": state})
     claude.ask("Draw the heron on the front page")
-    claude.edit("heron.svg")
+    claude.edit("art/heron.svg")
     claude.finish("It is drawn.")
 
 
@@ -102,13 +102,23 @@ def test_a_deleted_folder_is_not_filed_by_the_record_of_another_worktree(world):
     assert {project["name"] for project in world.json("projects")} == {"store", "beside"}
 
 
-@pytest.mark.parametrize("glob", ["*.svg", "./*.svg"])
 @pytest.mark.parametrize("folder", ["beside", "store/.claude/worktrees/heron"])
-def test_a_deleted_worktree_leaves_out_what_its_checkout_ignores(world, folder, glob):
+@pytest.mark.parametrize(("marked", "glob"), [("", "*.svg"), ("", "art/*.svg"), ("art", "*.svg")])
+def test_a_deleted_worktree_leaves_out_what_its_checkout_ignores(world, folder, marked, glob):
     work_in_deleted_worktree(world, folder, folder)
-    (world.project / ".ai-memory.toml").write_text(f'[capture]\nignore_paths = ["{glob}"]\n')
+    (world.project / "art").mkdir()
+    marker = world.project / marked / ".ai-memory.toml"
+    marker.write_text(f'[capture]\nignore_paths = ["{glob}"]\n')
     world.run("import", "sessions")
     assert world.traces("Draw the heron") and not world.traces("heron.svg")
+
+
+def test_an_ignored_name_above_a_deleted_worktree_hides_nothing_in_it(world):
+    (world.folder / "data").mkdir()
+    work_in_deleted_worktree(world, "data/beside", "data/beside")
+    (world.project / ".ai-memory.toml").write_text('[capture]\nignore_paths = ["data/"]\n')
+    world.run("import", "sessions")
+    assert reasons_for(world, "heron.svg") == ["Draw the heron on the front page"]
 
 
 def test_a_deleted_worktree_of_a_checkout_with_capture_off_is_not_imported(world):

@@ -414,6 +414,13 @@ def test_an_agent_works_through_the_batches_over_mcp(world):
     assert texts(world) == [DECISION["text"]] and "1 suggestion" in on_screen(world)
 
 
+def test_an_agents_answer_is_not_taken_for_one_to_a_terminals_larger_batch(world):
+    long_history(world)
+    assert UV[0] not in tool(world, "reflect")["digest"] and UV[0] in digest(world)
+    tool(world, "reflect", answer=answer(DECISION))
+    assert UV[0] in digest(world)
+
+
 def test_an_agent_is_told_why_its_answer_was_refused(shop):
     prose, invented = results(
         shop, *(("reflect", {"answer": a}) for a in ("No.", answer(INVENTED)))
