@@ -11190,7 +11190,6 @@ import posixpath
 import re
 import sqlite3
 import threading
-import types
 import typing
 import zlib
 from pathlib import Path
@@ -15425,9 +15424,8 @@ class Exchange:
 
     def may_pass(self) -> bool:
         """Whether the last refusal is worth waiting out."""
-        return self.wait <= self.LONGEST_RETRY_SECONDS and not self.LASTING_REFUSAL.search(
-            self.text
-        )
+        is_lasting = self.LASTING_REFUSAL.search(self.text)
+        return self.wait <= self.LONGEST_RETRY_SECONDS and not is_lasting
 
     def retries(self, count: int) -> urllib3.Retry:
         import urllib3
@@ -16356,9 +16354,8 @@ class SessionHistory:
 
     def substance_of(self, reply: str) -> str:
         """On one line, without "Done. Here is a summary:" and the headings that open it."""
-        prose = (
-            re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply
-        )  # a table is no use on one line
+        # A table is no use on one line.
+        prose = re.sub(r"(?m)^\|.*\|$\n?", "", reply).strip() or reply
         rest = self.LEAD_IN.sub("", without_file_links(prose).strip())
         return " ".join(gist(rest, FEW_LINES).split())
 
@@ -16665,11 +16662,12 @@ class Search:
     def find_passages(self, page: int) -> dict[str, set[int]]:
         """For each term, the numbers of a page's passages that have it."""
         having = {term: pages.get(page, set()) for term, pages in self.by_page.items()}
-        is_cut_off = (
-            len(passages) == self.share and passages[-1] >> PASSAGE_BITS >= page
-            for passages in self.found.values()
-        )
-        if common := [*itertools.compress(self.found, is_cut_off)]:  # their postings end too soon
+        common = [  # their postings end before they reach this page's start
+            term
+            for term, passages in self.found.items()
+            if len(passages) == self.share and passages[-1] >> PASSAGE_BITS >= page
+        ]
+        if common:
             listed = [*enumerate(self.index.unpacked(page, "terms"))]
             having |= {term: {n for n, terms in listed if term in terms} for term in common}
         return having
@@ -16846,7 +16844,8 @@ class Search:
         having = self.passages_with(page)
         for phrase, terms in self.phrases.items():
             known = (having[f" {term} "] for term in terms if f" {term} " in having)
-            rarest = min(known, key=len, default=set().union(*having.values()))
+            # Two, since the wording may end within a word.
+            rarest = set().union(*(sorted(known, key=len)[:2] or having.values()))
             near = {number for own in rarest for number in (own - 1, own) if number > 0}
             if exact := [n for n in sorted(near) if self.has_phrase(passages, n, phrase)]:
                 return phrase, exact
@@ -17663,9 +17662,11 @@ class Feed:
 
     def unfinished_cards(self) -> list[Card]:
         """Those that a feed of less depth has left work on."""
-        left = {"turns": "0", "text": "page_is = 'unindexed'", "upkeep": "1"}[self.depth]
+        if self.depth == "turns":
+            return []
         query = "SELECT card FROM sessions NATURAL JOIN cards WHERE project = ? AND page_is != ''"
-        return [json.loads(row[0]) for row in self.index.rows(f"{query} AND {left}", self.project)]
+        query += "" if self.is_upkeep else " AND page_is = 'unindexed'"
+        return [json.loads(card) for (card,) in self.index.rows(query, self.project)]
 
     def run(self, progress: Callable[..., None] | None = None) -> None:
         """It reads on from where it was in the ledger."""
@@ -17958,7 +17959,8 @@ class Wiki:
         def question(index: Index) -> Page | None:
             query = (
                 "SELECT card, file FROM pages JOIN sessions USING (project, session) NATURAL JOIN"
-                f" cards WHERE key = ? AND path = ? AND page_is = 'due' AND +{IN_PROJECTS}"
+                f" cards WHERE key = ? AND path = ? AND +{IN_PROJECTS}"
+                " AND page_is IN ('due', 'unindexed')"
             )
             for text, file in index.rows(query, link_key(path), path, json.dumps(projects)):
                 feed = Feed(index, (card := json.loads(text))["project"])
@@ -23341,11 +23343,9 @@ class Operation(msgspec.Struct, kw_only=True):
         defaults = self.function.__kwdefaults__ or {}
         written = dict(self.function.__annotations__)
         del written["project"], written["return"]
-        holder = types.SimpleNamespace(__annotations__=written)
-        hints = typing.get_type_hints(
-            holder, globals(), {"Sequence": collections.abc.Sequence}, True
-        )
-        for name, kind in hints.items():
+        for name, annotation in written.items():
+            # From Python 3.14, `get_type_hints` can't see a name that has yet to be loaded.
+            kind = eval(annotation, globals(), {"Sequence": collections.abc.Sequence})
             notes = getattr(kind, "__metadata__", ())
             about = next((note for note in notes if isinstance(note, About)), About())
             kind = kind.__origin__ if notes == (about,) else kind

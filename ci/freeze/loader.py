@@ -25,7 +25,8 @@ class Archive:
     def read(self, start=0, size=-1):
         with self.reading:
             self.file.seek(start)
-            return marshal.loads(self.file.read(size))
+            data = self.file.read(size)
+        return marshal.loads(data)
 
 
 class Definitions(dict):
@@ -107,7 +108,9 @@ class Library:
                 raise AttributeError(attribute)
             with loading:
                 if names.get("__getattr__") is load_the_rest:
-                    exec(self.archive.read(start, size), names)
+                    whole = dict(names)  # apart, so that no other thread sees half of it
+                    exec(self.archive.read(start, size), whole)
+                    names.update(whole)
                     del names["__getattr__"]
             return getattr(module, attribute)
 

@@ -121,10 +121,14 @@ def test_reads_answer_while_upkeep_holds_its_lock(world):
     import fcntl
 
     remember(world, FACT)
-    world.session().prompt("Fix the cart total.")
+    (session := world.session()).prompt("Fix the cart total.")
+    [hit] = world.json("search", "cart")
+    session.prompt("Now round it.")
+    world.run("log")
     [lock] = world.data.rglob("indexing.lock")
     with lock.open("rb") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Now round it." in world.run("read-page", hit["path"]).stdout
         for read in (("search", "Redis"), ("memories",), ("read-page", "Redis")):
             assert FACT in world.run(*read).stdout
         for read in ("log", "sessions", "rules", "suggestions", "status", "stats", "lint"):

@@ -416,9 +416,9 @@ def test_an_agent_works_through_the_batches_over_mcp(world):
 
 def test_an_agents_answer_is_not_taken_for_one_to_a_terminals_larger_batch(world):
     long_history(world)
-    assert UV[0] not in tool(world, "reflect")["digest"] and UV[0] in digest(world)
+    assert "Step 20:" not in tool(world, "reflect")["digest"] and "Step 20:" in digest(world)
     tool(world, "reflect", answer=answer(DECISION))
-    assert UV[0] in digest(world)
+    assert "Step 20:" in digest(world)
 
 
 def test_an_agent_is_told_why_its_answer_was_refused(shop):

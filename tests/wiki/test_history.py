@@ -222,3 +222,11 @@ def test_a_person_is_shown_the_latest_sessions_and_a_program_all(world):
     assert len(world.json("sessions")) == 202
     assert len(world.run("sessions", "--limit", "300").stdout.splitlines()) == 1 + 202
     assert [entry["title"] for entry in world.json("sessions", "-n", "1")] == ["Fix the cart total"]
+
+
+def test_a_wording_that_ends_within_a_word_is_still_found_word_for_word(world):
+    filler = "The rest of this line is about nothing. " * 12
+    lines = [f"Alpha then beta. {filler}", f"Only a gam. {filler}", filler * 2]
+    body = "\n\n".join((*lines, f"Here is alpha beta gamma. {filler}"))
+    world.run("write-page", "--path", "greek", "--body", body)
+    assert "alpha beta gamma" in world.json("search", "alpha beta gam")[0]["snippet"]
