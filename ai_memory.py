@@ -22423,6 +22423,7 @@ class Value(msgspec.Struct):
 class Values:
     """A project's values. The latest entry for a key wins, so logs merge in any order."""
 
+    KEY_BYTES = 512
     IMPORT_BYTES = 64 * 1024 * 1024
 
     def __init__(self, scope: Scope) -> None:
@@ -22480,10 +22481,9 @@ class Values:
             """Escapes would hide a secret in a JSON string."""
             return json.dumps(scrub(json.loads(found[0]), 4 * VALUE_BYTES), ensure_ascii=False)
 
-        KEY_BYTES = 512
         for name in (key, namespace):
-            if not name.strip() or not name.isprintable() or scrub(name, KEY_BYTES) != name:
-                limits = f"1 to {KEY_BYTES} bytes and no secret"
+            if not name.strip() or not name.isprintable() or scrub(name, Values.KEY_BYTES) != name:
+                limits = f"1 to {Values.KEY_BYTES} bytes and no secret"
                 raise AiMemoryError(f"a key or namespace takes {limits}")
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if len(utf8(text)) > VALUE_BYTES:
@@ -24214,7 +24214,7 @@ class Tool:
             "annotations": {"readOnlyHint": not hints, **hints, "openWorldHint": False},
         }
 
-    def call_tool(self, wiki: Wiki, raw: Json, folder: str, caller: Card) -> str:
+    def call(self, wiki: Wiki, raw: Json, folder: str, caller: Card) -> str:
         """`folder` is where the client started the server. Unless it is "", it is a wall."""
         store = wiki.store
         store.check_format()
@@ -24431,7 +24431,7 @@ class McpServer:
         arguments = as_dict(params.get("arguments"))
         is_error = False
         try:
-            text = Tool(name).call_tool(self.wiki, arguments, self.cwd, self.caller(params))
+            text = Tool(name).call(self.wiki, arguments, self.cwd, self.caller(params))
         except Exception as error:  # no call may end the server
             text = one_line(cause_of(error), 1000)
             is_error = True

@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 
 from tests.support.forking import WarmProcess
 from tests.support.harness import ALL_FROZEN, BINARY, World, unpacked
+
+# A shell starts a background job deaf to Ctrl-C, and so would be each program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -70,7 +70,7 @@ def test_the_manual_gives_the_limits_that_the_code_has():
         "Query": f"{m.QUERY_CHARACTERS:,} characters, {m.MOST_QUERY_TERMS} terms",
         "Memory": f"{m.MEMORY_CHARACTERS:,} characters",
         "Written handoff": f"{m.WRITTEN_BYTES // KIB} KiB",
-        "Key or namespace": f"{m.KEY_BYTES} bytes",
+        "Key or namespace": f"{m.Values.KEY_BYTES} bytes",
         "Value": f"{m.VALUE_BYTES // KIB} KiB",
         "File for `memory import`": f"{m.Values.IMPORT_BYTES // MIB} MiB",
         "MCP message, HTTP body": f"{m.MESSAGE_BYTES // MIB} MiB",

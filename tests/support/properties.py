@@ -233,7 +233,7 @@ def storage(chance, folder):
 
     def call(tool, **arguments):
         with contextlib.suppress(m.AiMemoryError):  # refusing it is as good
-            m.call_tool(library, f"memory_{tool}", arguments, cwd, {"agent": "codex"})
+            m.Tool(f"memory_{tool}").call(library, arguments, cwd, {"agent": "codex"})
 
     lines = ({"type": kind, "message": {"content": text()}} for kind in ("user", "assistant"))
     transcript.write_bytes(b"".join(map(m.json_line, lines)))
