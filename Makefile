@@ -7,7 +7,7 @@ TOOLS := .cache/tools
 WINE := .cache/windows
 WINE_PYTHON := ci/wine.sh python
 FREEZE := -m PyInstaller --noconfirm --clean --log-level WARN
-SOURCES := ai_memory.py build.spec ci/freeze/loader.py
+SOURCES := ai_memory.py build.spec $(wildcard ci/freeze/*.py)
 
 .PHONY: build demo test test-frozen test-clients lint bench score search-score recall-score torture fuzz clean
 .PHONY: manual rule-score build-windows test-windows test-system bench-windows lint-ci dist

@@ -216,7 +216,7 @@ def json_line(value: object) -> bytes:
 class Regex:
     """A pattern compiled on first use.
 
-    Importing `re` and compiling would double a hook's time, so build.spec compiles every Regex
+    Importing `re` and compiling would double a hook's time, so the build compiles every Regex
     and the frozen program hands the result straight to the engine.
     """
 
@@ -498,7 +498,7 @@ class Lock:
 
 BUNDLE: str = getattr(sys, "_MEIPASS", "")
 LAUNCHER = "ai-memory.exe" if WINDOWS else "ai-memory"
-HOOK_CODE = "ai-memory-hook.code"  # build.spec's name for this file's first half
+HOOK_CODE = "ai-memory-hook.code"  # the build's name for the code that it starts with
 IN_USE = "in-use.lock"
 PIPE_BYTES = 4000
 

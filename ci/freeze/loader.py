@@ -1,6 +1,6 @@
 """How the frozen program loads its code: each piece of it when it is first used.
 
-build.spec puts this file at the start of the program, as the module `_ai_memory_loader`. It runs
+parts.py puts this file at the start of the program, as the module `_ai_memory_loader`. It runs
 before every hook, so it imports nothing that the interpreter has not loaded already.
 """
 
@@ -10,6 +10,12 @@ import marshal
 import os
 import sys
 
+TYPE_CHECKING = False  # the build takes the annotations out
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import FunctionType, ModuleType
+    from typing import Any
+
 BUNDLE = sys._MEIPASS
 PROGRAM = vars(sys.modules["__main__"])
 LOADING = _thread.RLock()  # one definition may need another
@@ -18,11 +24,11 @@ LOADING = _thread.RLock()  # one definition may need another
 class Archive:
     """A file of marshalled values. It stays open, since a cleaner may remove it under a server."""
 
-    def __init__(self, name):
+    def __init__(self, name: str) -> None:
         self.file = open(BUNDLE + os.sep + name, "rb", buffering=0)  # noqa: SIM115
         self.reading = _thread.allocate_lock()
 
-    def read(self, start=0, size=-1):
+    def read(self, start: int = 0, size: int = -1) -> Any:
         with self.reading:
             self.file.seek(start)
             data = self.file.read(size)
@@ -36,11 +42,11 @@ class Definitions(dict):
     statement that defines one is carried out only when its name is first missed.
     """
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__(vars(builtins))
         self.parts = []
 
-    def __missing__(self, name):
+    def __missing__(self, name: str) -> object:
         with LOADING:
             for archive, places in self.parts:
                 if name in places and name not in PROGRAM:
@@ -48,12 +54,12 @@ class Definitions(dict):
         return PROGRAM[name]
 
 
-def add_part(file, places):
+def add_part(file: str, places: dict[str, tuple[int, int]]) -> None:
     """`places` tells where in the file each name's definition is."""
     DEFINITIONS.parts.append((Archive(file), places))
 
 
-def first_call(*arguments, _own, **named):
+def first_call(*arguments: object, _own: tuple, **named: object) -> object:
     """Takes the method's real code in place of its own. That goes last, for other threads."""
     method, archive, start, size = _own
     made = {}
@@ -65,27 +71,27 @@ def first_call(*arguments, _own, **named):
     return real(*arguments, **named)
 
 
-def later(name, part, start, size):
+def later(name: str, part: int, start: int, size: int) -> FunctionType:
     """A method that reads its code at its first call."""
     method = type(first_call)(first_call.__code__, PROGRAM, name)
     method.__kwdefaults__ = {"_own": (method, DEFINITIONS.parts[part][0], start, size)}
     return method
 
 
-def compiled_pattern(key):
+def compiled_pattern(key: str) -> tuple | None:
     """The arguments for `_sre.compile`, or None if the build has none."""
     archive, places = DEFINITIONS.parts[0]
     return archive.read(*places[key]) if key in places else None
 
 
 class Library:
-    """Imports from the zip, by an index that the build made. `zipimport` takes twice as long."""
+    """Imports from the zip, by an index that the build made. `zipimport` reads each twice."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.places = Archive("library.index").read()
         self.archive = Archive("library.zip")
 
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self.places:
             return None
         file = os.path.join(BUNDLE, *self.places[name][0].split("/"))
@@ -95,15 +101,15 @@ class Library:
             spec.submodule_search_locations = [os.path.dirname(file)]  # for its extension modules
         return spec
 
-    def create_module(self, spec):
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module):
+    def exec_module(self, module: ModuleType) -> None:
         _, start, size, opening = self.places[module.__spec__.name]
         names = vars(module)
         loading = _thread.RLock()
 
-        def load_the_rest(attribute):
+        def load_the_rest(attribute: str) -> object:
             if attribute.startswith("__"):  # the import system asks for these
                 raise AttributeError(attribute)
             with loading:
@@ -121,16 +127,16 @@ class Library:
             names["__getattr__"] = load_the_rest
 
 
-def open_library(is_packed):
+def open_library(is_packed: bool) -> None:
     with LOADING:
-        if isinstance(sys.meta_path[0], Library):
+        if any(isinstance(finder, Library) for finder in sys.meta_path):
             return
         if is_packed:
             unpack()
         sys.meta_path.insert(0, Library())
 
 
-def unpack():
+def unpack() -> None:
     import zlib
 
     from _ai_memory_libraries import FILES
