@@ -123,7 +123,7 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text("utf-8").split()) for page in (README, *PAGES)) < MOST_WORDS
 
 
-NOT_IN_THE_MODULE = {"PLAYERS", "memory_branches"}  # the tests', and an example
+NOT_IN_THE_MODULE = {"CALLS", "PLAYED", "PLAYERS", "memory_branches"}  # the tests', and an example
 
 
 def test_the_architecture_names_only_what_the_module_has():

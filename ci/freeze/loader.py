@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BUNDLE = sys._MEIPASS
 PROGRAM = vars(sys.modules["__main__"])
 LOADING = _thread.RLock()  # one definition may need another
+UNPACKING = _thread.allocate_lock()  # apart, or a hook's watchdog would have to wait for it
 
 
 class Archive:
@@ -128,7 +129,7 @@ class Library:
 
 
 def open_library(is_packed: bool) -> None:
-    with LOADING:
+    with UNPACKING:
         if any(isinstance(finder, Library) for finder in sys.meta_path):
             return
         if is_packed:
@@ -149,6 +150,15 @@ def unpack() -> None:
     sys.path_importer_cache.clear()  # the finders have listed the folder already
 
 
+def fill_closed_streams() -> None:
+    """Or an archive would get such a stream's descriptor, and be read as the hook's input."""
+    STDERR = 2
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass
+    os.close(descriptor)
+
+
+fill_closed_streams()
 DEFINITIONS = Definitions()
 # Python finds a global faster than it finds what is in a dictionary of our own class.
 PROGRAM |= {name: value for name, value in vars(builtins).items() if not name.startswith("_")}
