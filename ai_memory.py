@@ -11230,6 +11230,7 @@ if TYPE_CHECKING:  # where mypy and PyInstaller find them
     import signal
     import socket
     import socketserver
+    import ssl
     import subprocess
     import tarfile
     import tempfile
@@ -11243,7 +11244,7 @@ if TYPE_CHECKING:  # where mypy and PyInstaller find them
 else:
     for _name in (
         "array base64 difflib email.utils gzip hashlib heapq hmac html http.server ipaddress"
-        " locale platform random shlex shutil signal socket socketserver subprocess tarfile"
+        " locale platform random shlex shutil signal socket socketserver ssl subprocess tarfile"
         " tempfile tomllib unicodedata uuid webbrowser"
     ).split():
         globals()[_name.partition(".")[0]] = LazyModule(_name)
@@ -15411,6 +15412,7 @@ class Exchange:
         self.body = json_line(body)
         self.calls = 1
         self.status = 0  # until there is an answer
+        self.is_untrusted = False  # the server's certificate
         self.text = ""
         self.wait = 0.0  # the seconds that the last refusal asked for
         self.response: object = None
@@ -15467,7 +15469,10 @@ class Exchange:
                 self.read(connections.request("POST", self.url, **options))
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
             self.status = 0
-            self.text = str(getattr(error, "reason", None) or error)
+            reason = getattr(error, "reason", None) or error
+            self.text = str(reason)
+            causes = getattr(reason, "args", ())  # each system words it in its own way
+            self.is_untrusted = any(isinstance(c, ssl.SSLCertVerificationError) for c in causes)
 
     def run(self, seconds: float, retries: int) -> None:
         """A thread puts one deadline on it all, name lookup included."""
@@ -15479,8 +15484,6 @@ class Exchange:
 
     @staticmethod
     def tls_context() -> Any:
-        import ssl
-
         import truststore  # the paths compiled into our OpenSSL are the build machine's
 
         if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
@@ -15641,13 +15644,14 @@ class Provider:
         reply = parse_object(exchange.text)
         if exchange.status == 200 and reply and not reply.get("error"):
             return reply
-        raise self.failure(exchange.status, exchange.text)
+        raise self.failure(exchange)
 
-    def failure(self, status: int, text: str) -> AiMemoryError:
+    def failure(self, exchange: Exchange) -> AiMemoryError:
+        status, text = exchange.status, exchange.text
         said = first_text(as_dict(as_dict(parse_object(text)).get("error")), "message") or text
         said = one_line(self.redacted(said, 1000), 240)
         host = urlsplit(self.url).netloc
-        if not status and "CERTIFICATE_VERIFY_FAILED" in text:
+        if exchange.is_untrusted:
             remedy = "if it is your own, name its authority's file in SSL_CERT_FILE"
             return AiMemoryError(f"{host}'s certificate is not trusted: {said}; {remedy}")
         if not status:
