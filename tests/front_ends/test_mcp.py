@@ -93,7 +93,8 @@ def text_of(reply):
 @pytest.mark.parametrize(("mode", "version"), [("legacy", HANDSHAKES[-1]), ("auto", STATELESS)])
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_the_official_sdk_writes_and_finds_a_page(server, world, folder, transport, mode, version):
-    mcp, httpx = pytest.importorskip("mcp"), pytest.importorskip("httpx2")
+    mcp = pytest.importorskip("mcp", exc_type=ImportError)  # Wine can't load its pydantic
+    httpx = pytest.importorskip("httpx2")
     from mcp.client.streamable_http import streamable_http_client
 
     async def talk():

@@ -77,10 +77,11 @@ def test_a_restore_needs_force_keeps_what_it_replaces_and_starts_new_logs(world,
     muted = world.session(transcript_path=str(world.home / "t"), env={"AI_MEMORY_PERSIST": "off"})
     muted.prompt("Off the record.")
     assert "invoice" in run(world, "search", "invoice").stdout
-    later = stored(world.data)
     assert "--force" in run(world, "restore", "--from", archive, check=False).stderr
     with Server(world):
         assert "stop it" in run(world, "restore", "-i", archive, "--force", check=False).stderr
+    later = stored(world.data)  # only now, since a server writes the pages that are due
+    assert b"invoice" in b"".join(later.values())
     run(world, "restore", "--from", archive, "--force")
     [kept] = world.data.glob("backups/replaced-*")
     marks = {name: data for name, data in later.items() if name.startswith("journal/.private/")}
