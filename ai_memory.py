@@ -2548,10 +2548,9 @@ class Project(Checkout):
 
     def same_paths(self, whole: str) -> Iterator[tuple[Project, str]]:
         """A deleted worktree took its markers along, so the path is judged in another checkout."""
-        if "/worktrees/" in whole and self.AGENTS_WORKTREE.match(
-            relative_to(whole, self.root) or ""
-        ):
-            yield self, self.below_root(whole)
+        inside = relative_to(whole, self.root) if "/worktrees/" in whole else None
+        if inside and (worktree := self.AGENTS_WORKTREE.match(inside)):
+            yield self, inside[worktree.end() :]
         for other in self.twins:
             yield other, whole
             for root in self_and_parents(self.cwd):  # any that is gone may have been its root
@@ -10155,8 +10154,8 @@ class Changes:
         return next((end for second in seconds if (end := int(second) * 1000 + 999) > at), 0)
 
 
-def work_tree_of(store: Store, card: Card, here: Checkout, is_hurried: bool) -> WorkTree | None:
-    return Changes(store, here, is_hurried).tree_of(card)
+def work_tree_of(store: Store, card: Card, here: Checkout) -> WorkTree | None:
+    return Changes(store, here, is_hurried=False).tree_of(card)
 
 
 class Offer:
@@ -18251,11 +18250,11 @@ def is_consolidation_due(scope: Scope, settings: Settings.ConsolidationSettings)
         logs = (read_log(scope.store, p, MEMORY_LOG, having=f'"{kind}"') for p in scope.members)
         return [entry for log in logs for entry in log if entry["kind"] == kind]
 
-    runs = [e["at"] for e in logged("revision") if e["report"]["job"] == "consolidate"]
-    added = [entry["at"] for entry in logged("added")]
-    if not settings.auto or not (runs or added):
+    if not settings.auto:
         return False
-    if now_ms() - (max(runs) if runs else min(added)) < settings.hours * 60 * MINUTE:
+    runs = [e["at"] for e in logged("revision") if e["report"]["job"] == "consolidate"]
+    last = max(runs) if runs else min((entry["at"] for entry in logged("added")), default=None)
+    if last is None or now_ms() - last < settings.hours * 60 * MINUTE:
         return False
     if scope.id == GLOBAL:
         return True
@@ -22128,21 +22127,20 @@ def status_words(condition: str) -> str:
 
 def session_entries(index: Index, members: dict[str, float], limit: int) -> list[SessionEntry]:
     """Only a session that never ended needs its card, to see whether its agent is still there."""
-    query = """
-        SELECT session, agent, began, worked, status, title,
+    began, worked = (
+        f"strftime('%Y-%m-%dT%H:%M:%SZ', {at} / 1000, 'unixepoch')" for at in ("began", "worked")
+    )
+    query = f"""
+        SELECT session, agent, {began}, {worked}, status, title,
             iif(source = '', '', ifnull((SELECT session FROM sessions WHERE name = s.source), '')),
             ifnull((SELECT max(path) FROM pages WHERE project = ?1 AND session = s.session), ''),
             iif(ended, NULL, (SELECT card FROM cards WHERE session = s.session))
         FROM sessions AS s WHERE project = ?1 AND began <= ?2 ORDER BY worked DESC LIMIT ?3"""
     entries = []
     for member, until in members.items():
-        for name, agent, began, worked, status, *rest, card in index.rows(
-            query, member, until, limit
-        ):
-            status = status_words(condition_of(json.loads(card)) if card else status)
-            entries.append(
-                SessionEntry(name, agent, iso_time(began), iso_time(worked), status, *rest)
-            )
+        for *fields, card in index.rows(query, member, until, limit):
+            entries.append(entry := SessionEntry(*fields))
+            entry.status = status_words(condition_of(json.loads(card)) if card else entry.status)
     return entries
 
 
@@ -22240,7 +22238,7 @@ def handoff_text(
 ) -> str:
     """The first card's handoff, as a hook would inject it, or with nothing left out."""
     card = cards[0]
-    live = work_tree_of(store, cards[0], here, is_hurried=False)
+    live = work_tree_of(store, cards[0], here)
     with contextlib.suppress(OSError):
         card = cards[0] = refreshed(store, card, live)
     sessions = chain_of(store, card, None if is_full else RECENT_EVENTS)
@@ -22290,7 +22288,7 @@ class TaskFile:
         """Its text, and a line for each thing that was held back."""
         store = self.store
         card = self.card
-        live = work_tree_of(store, card, here, is_hurried=False)
+        live = work_tree_of(store, card, here)
         with contextlib.suppress(OSError):
             card = self.card = refreshed(store, card, live)
         sessions = chain_of(store, card, None)
@@ -22852,7 +22850,7 @@ class Operations:
         scope = self.scope
         store = self.store
         card = session_or_latest(scope.offer(), wanted)
-        live = work_tree_of(store, card, checkout_of(card), is_hurried=False)
+        live = work_tree_of(store, card, checkout_of(card))
         card = refreshed(store, card, live)
         card = revise_card(store, card, lambda own: own.update({"ended": True}))
         if not hands_over:

@@ -122,9 +122,9 @@ def can_wait(function: ast.FunctionDef) -> bool:
         return False
     names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
-    is_constant = all(isinstance(default, ast.Constant) for default in defaults)
+    has_plain_defaults = all(isinstance(default, ast.Constant) for default in defaults)
     decorators = {*map(ast.unparse, function.decorator_list)} - {"staticmethod"}
-    return is_constant and not decorators and "super" not in names
+    return has_plain_defaults and not decorators and "super" not in names
 
 
 def marshalled(nodes: list[ast.stmt], source: Path = SOURCE) -> bytes:

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from tests.support.harness import World
+from tests.support.harness import WINDOWS, World
 from tests.support.serving import Server, rpc
 
 TASK = "The cart total ignores quantity. Never use floats for money."
@@ -93,7 +93,8 @@ def text_of(reply):
 @pytest.mark.parametrize(("mode", "version"), [("legacy", HANDSHAKES[-1]), ("auto", STATELESS)])
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_the_official_sdk_writes_and_finds_a_page(server, world, folder, transport, mode, version):
-    mcp = pytest.importorskip("mcp", exc_type=ImportError)  # Wine can't load its pydantic
+    excuse = ImportError if WINDOWS else ModuleNotFoundError  # Wine can't load its pydantic
+    mcp = pytest.importorskip("mcp", exc_type=excuse)
     httpx = pytest.importorskip("httpx2")
     from mcp.client.streamable_http import streamable_http_client
 
