@@ -23630,9 +23630,9 @@ def memory_sessions(
     """Newest first. Those that the index has yet to get are among the ledger's recent ones."""
     members = project.scope.members
     indexed = project.ask(lambda index: session_entries(index, members, limit or -1))
-    entries = {entry.id: entry for entry in indexed}
+    listed = {entry.id for entry in indexed}
     cards = project.scope.ledger.cards.values()
-    unindexed = (card for card in cards if has_work(card) and handoff_id(card) not in entries)
+    unindexed = (card for card in cards if has_work(card) and handoff_id(card) not in listed)
     lacking = [
         SessionEntry(
             handoff_id(card),
@@ -23644,7 +23644,8 @@ def memory_sessions(
         )
         for card in unindexed
     ]
-    return sorted([*lacking, *indexed], key=lambda e: e.last_active, reverse=True)[:limit]
+    # In a tie the index goes first: a card may be lacking only because it is past the limit.
+    return sorted([*indexed, *lacking], key=lambda e: e.last_active, reverse=True)[:limit]
 
 
 @operation("list the sessions with the state of their handoffs", only="route")

@@ -9,7 +9,7 @@ from radon.visitors import Function
 
 SOURCE = Path(__file__).resolve().parent.parent / "ai_memory.py"
 # Lower these as the module shrinks. New code is paid for by design, and never by dense lines.
-MOST_LINES = 28_466
+MOST_LINES = 28_465
 MOST_NAMES = 1_400
 HIGHEST_COMPLEXITY = 20  # as radon counts it
 

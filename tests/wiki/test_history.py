@@ -219,7 +219,8 @@ def test_a_person_is_shown_the_latest_sessions_and_a_program_all(world):
     world.session().prompt("Fix the cart total")
     heading, *rows, note = world.run("sessions").stdout.splitlines()
     assert (len(rows), "--limit" in note, "Fix the cart total" in rows[0]) == (200, True, True)
-    assert len(world.json("sessions")) == 202
+    assert len(every := world.json("sessions")) == 202
+    assert world.json("sessions", "-n", "3") == every[:3]  # many share one second
     assert len(world.run("sessions", "--limit", "300").stdout.splitlines()) == 1 + 202
     assert [entry["title"] for entry in world.json("sessions", "-n", "1")] == ["Fix the cart total"]
 
